@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/installed
+
+.PHONY: setup demo test lint bench
+
+setup: $(READY)
+
+$(READY): setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/flowguard demo
+
+test: $(READY)
+	$(BIN)/pytest
+
+bench: $(READY)
+	$(BIN)/pytest -s --benchmark-columns=median,iqr,rounds benchmarks
+
+# mypy does not follow package_dir, so it reads links that are laid out like the installed package.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed/flowguard
+	cd build/typed/flowguard && ln -s ../../../flowguard/* ../../../archiver ../../../attacks \
+		../../../eval ../../../handlers ../../../model_store .
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml \
+		--cache-dir ../../.mypy_cache -p flowguard

@@ -1,0 +1,185 @@
+"""What `fit` writes and everything else reads: a manifest and tensors, with no pickle."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, StringConstraints
+
+from flowguard.defenses import defense_class
+from flowguard.defenses.contract import Defense
+from flowguard.errors import FlowGuardError, reasons
+from flowguard.files import replacing
+from flowguard.queries.images import ImageSchema
+from flowguard.section import Section
+from flowguard.victims.victim import Victim
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+SHIPPED = "cifar10"
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    settings: dict[str, Any]
+    file: Annotated[str, StringConstraints(pattern=r"^[\w-]+\.safetensors$")]
+    sha256: str
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: int
+    query: ImageSchema
+    victim: Entry
+    seen: Entry | None
+    defenses: dict[str, Entry]
+
+    def files(self) -> set[str]:
+        return {entry.file for entry in (self.victim, self.seen, *self.defenses.values()) if entry}
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A victim, its query's schema, and a section for each fitted defense.
+
+    `seen` holds a hash of each query that was trained on, so that calibration can leave it out.
+    """
+
+    schema: ImageSchema
+    victim_section: Section
+    sections: dict[str, Section] = field(default_factory=dict)
+    seen: Section | None = None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Bundle":
+        """Open a bundle's folder, or the shipped bundle by the name "cifar10"."""
+        folder = locate(path)
+        manifest = _read_manifest(folder)
+        return cls(
+            manifest.query,
+            _read_section(folder, manifest.victim),
+            {name: _read_section(folder, entry) for name, entry in manifest.defenses.items()},
+            _read_section(folder, manifest.seen) if manifest.seen else None,
+        )
+
+    @classmethod
+    def of(cls, source: "Bundle | str | os.PathLike[str]") -> "Bundle":
+        """`source` itself, or the bundle at that path."""
+        return source if isinstance(source, Bundle) else cls.load(source)
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.victim_section.settings["classes"])
+
+    @cached_property
+    def victim(self) -> Victim:
+        return Victim(self.victim_section, self.schema)
+
+    def defense(self, name: str, **settings: object) -> Defense:
+        """A fitted defense, with those of its settings changed that need no new calibration."""
+        kind = defense_class(name)
+        if name == "none":
+            return kind(kind.configured(settings), {}, self.schema)
+        if name not in self.sections:
+            raise FlowGuardError(
+                f"The bundle has no {name} defense; it has {', '.join([*self.sections, 'none'])}. "
+                f"Add it with `flowguard fit --defense {name}`."
+            )
+        section = self.sections[name]
+        chosen = kind.configured(section.settings | settings)
+        if fixed := settings.keys() - kind.serving_settings:
+            raise FlowGuardError(f"Changing {', '.join(sorted(fixed))} takes `flowguard fit`.")
+        defense = kind(chosen, section.tensors(), self.schema)
+        defense.check_calibration()
+        return defense
+
+    def files(self) -> dict[str, bytes]:
+        """The folder's content by file name, with the manifest last."""
+        files = {}
+
+        def entry(name: str, section: Section) -> Entry:
+            file = f"{name}-{section.sha256[:12]}.safetensors"
+            files[file] = section.file
+            return Entry(settings=section.settings, file=file, sha256=section.sha256)
+
+        manifest = Manifest(
+            format=FORMAT,
+            query=self.schema,
+            victim=entry("victim", self.victim_section),
+            seen=entry("seen", self.seen) if self.seen else None,
+            defenses={name: entry(name, self.sections[name]) for name in sorted(self.sections)},
+        )
+        return files | {MANIFEST: manifest.model_dump_json(indent=2).encode() + b"\n"}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a new folder, or update a bundle of the same victim; whole or not at all."""
+        folder, files = Path(path), self.files()
+        old = existing_bundle(folder, self.victim_section)
+        if old is None:
+            with replacing(folder) as draft:
+                draft.mkdir()
+                for name, content in files.items():
+                    (draft / name).write_bytes(content)
+            return
+        # Tensor files are named by content, so the old manifest stays whole until it is replaced.
+        stale = _read_manifest(folder).files() - files.keys()
+        for name, content in files.items():
+            with replacing(folder / name) as draft:
+                draft.write_bytes(content)
+        for name in stale:
+            (folder / name).unlink()
+
+
+def locate(path: str | os.PathLike[str]) -> Path:
+    """The folder that a bundle's name stands for."""
+    if path == SHIPPED:
+        return Path(str(resources.files("flowguard.model_store"))) / SHIPPED
+    return Path(path)
+
+
+def existing_bundle(folder: Path, victim: Section | None) -> Bundle | None:
+    """The bundle of `victim` in `folder`, or None if it is free. Anything else is an error."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return None
+    if not (folder / MANIFEST).is_file():
+        raise FlowGuardError(f"{folder} exists and is not a bundle. Name a new folder.")
+    old = Bundle.load(folder)
+    if old.victim_section != victim:
+        raise FlowGuardError(
+            f"{folder} holds another victim, which would be lost. Name a new folder."
+        )
+    return old
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise FlowGuardError(
+            f"{folder} is not a bundle: it has no {MANIFEST}. Name a folder that `flowguard train` "
+            f"or `flowguard fit` wrote, or {SHIPPED} for the shipped bundle."
+        )
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] > FORMAT:
+            raise FlowGuardError(
+                f"{folder} has the newer format {content['format']}. Upgrade FlowGuard."
+            )
+        return Manifest.model_validate(content)
+    except (ValueError, KeyError, TypeError) as error:
+        raise FlowGuardError(f"{path} is damaged: {reasons(error)}") from error
+
+
+def _read_section(folder: Path, entry: Entry) -> Section:
+    path = folder / entry.file
+    if not path.is_file():
+        raise FlowGuardError(f"The bundle is incomplete: {path} is missing.")
+    section = Section(entry.settings, path.read_bytes())
+    if section.sha256 != entry.sha256:
+        raise FlowGuardError(f"{path} is damaged: its checksum differs from the manifest's.")
+    return section

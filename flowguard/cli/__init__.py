@@ -1,0 +1,33 @@
+"""The `flowguard` command. Each command imports what it needs when it runs, so help is instant."""
+
+import signal
+import sys
+
+import typer
+
+from flowguard.cli import bundles, clients, log, research, servers
+
+app = typer.Typer(
+    help="Guard a model served by TorchServe against data-free theft.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for commands in (research.app, bundles.app, servers.app, log.app):
+    app.add_typer(commands)
+app.add_typer(clients.app, name="clients")
+
+
+def main() -> None:
+    # Stopping by signal unwinds as Ctrl-C does, so servers stop and drafts are removed.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        app()
+    except Exception as error:
+        from flowguard.errors import FlowGuardError
+
+        if not isinstance(error, FlowGuardError | OSError):
+            raise
+        sys.exit(f"error: {error}")

@@ -1,0 +1,50 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from flowguard.training import Run
+
+BundleName = Annotated[
+    str, typer.Argument(metavar="BUNDLE", help="A bundle's folder, or cifar10 for the shipped one.")
+]
+Data = Annotated[
+    Path, typer.Argument(help="An image file or folder, an .npz, or CIFAR-10's binary folder.")
+]
+Out = Annotated[Path, typer.Option(help="The folder to write.")]
+Fpr = Annotated[float, typer.Option(help="The share of legitimate queries that may be flagged.")]
+Defense = Annotated[str, typer.Option(help="flowguard, flowguard-ode, prada, fdinet or none.")]
+Defenses = Annotated[
+    list[str] | None,
+    typer.Option("--defense", help="flowguard, flowguard-ode, prada or fdinet. Repeat for more."),
+]
+Block = Annotated[
+    str | None,
+    typer.Option(help="For fdinet: refuse by each `query` (the default) or by `client`."),
+]
+Seed = Annotated[
+    int, typer.Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")
+]
+Device = Annotated[str | None, typer.Option(help="cpu or cuda. Default: cuda if there is one.")]
+Checkpoints = Annotated[
+    Path | None,
+    typer.Option(help="Keep checkpoints here. Default: OUT.checkpoints, removed on success."),
+]
+WorkdirPath = Annotated[
+    Path, typer.Option("--workdir", help="The server's folder: settings, tokens, state and logs.")
+]
+WORKDIR = Path("~/.flowguard")
+
+
+def run_of(seed: int, device: str | None, checkpoints: Path) -> "Run":
+    from flowguard.training import Run
+
+    return Run(seed, device or Run.device, checkpoints, progress=True)
+
+
+def given(**options: object) -> dict[str, object]:
+    """The options that the user set."""
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,89 @@
+"""Commands that stage attacks."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flowguard.cli import options
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(
+    data: Annotated[Path | None, typer.Option(help="Your own photographs, as DATA.")] = None,
+) -> None:
+    """Serve the shipped model, send it photographs and synthetic queries, and swap defenses."""
+    from flowguard.eval.demo import run_demo
+
+    run_demo(data)
+
+
+@app.command()
+def attack(
+    name: Annotated[str, typer.Argument(help="maze or disguide.")],
+    url: Annotated[str, typer.Option(help="Your own endpoint, ending in /predictions/MODEL.")],
+    token: Annotated[
+        str | None, typer.Option(envvar="FLOWGUARD_TOKEN", help="TorchServe's inference token.")
+    ] = None,
+    key: Annotated[
+        list[str] | None, typer.Option(help="A client key. Repeat it to spread the queries.")
+    ] = None,
+    budget: Annotated[int, typer.Option(min=1, help="Queries to send, refused or not.")] = 10_000,
+    preset: Annotated[
+        str, typer.Option(help="small, or the published sizes: published.")
+    ] = "small",
+    shape: Annotated[str, typer.Option(help="CHANNELSxHEIGHTxWIDTH.")] = "3x32x32",
+    classes: Annotated[int, typer.Option(min=2, help="At least the number of classes.")] = 10,
+    data: Annotated[
+        Path | None, typer.Option(help="Real images, sent once, on which to measure fidelity.")
+    ] = None,
+    out: options.Out = Path("runs/attack"),
+    seed: options.Seed = 0,
+    device: options.Device = None,
+) -> None:
+    """Try to clone a model that you serve. Run it again to resume."""
+    if not (sides := re.fullmatch(r"([13])x([1-9]\d{0,2})x([1-9]\d{0,2})", shape.lower())):
+        raise typer.BadParameter(f"--shape is like 3x32x32 or 1x28x28, not {shape!r}.")
+    from flowguard.eval.client import Endpoint
+    from flowguard.eval.own_endpoint import attack_endpoint
+    from flowguard.queries.images import ImageSchema
+
+    curve = attack_endpoint(
+        name,
+        Endpoint(url, token),
+        ImageSchema.model_validate(
+            dict(zip(("channels", "height", "width"), map(int, sides.groups()), strict=True))
+        ),
+        classes=classes,
+        budget=budget,
+        preset=preset,
+        keys=key or (),
+        data=data,
+        out=out,
+        run=options.run_of(seed, device, out),
+    )
+    end = curve[-1]
+    fidelity = f" The clone's fidelity is {end['fidelity']:.1%}." if "fidelity" in end else ""
+    print(f"{end['answered']:,} of {end['queries']:,} queries were answered.{fidelity} See {out}.")
+
+
+@app.command("eval")
+def evaluate(
+    out: options.Out,
+    scenario: Annotated[
+        str, typer.Argument(help="quick, paper, trained, theft, or a file.")
+    ] = "quick",
+    bundle: Annotated[str, typer.Option(help="A bundle's folder.")] = "cifar10",
+    data: Annotated[
+        Path, typer.Option(help="CIFAR-10's binary folder, or honest images not used in fitting.")
+    ] = Path("data/cifar-10-batches-bin"),
+    device: options.Device = None,
+) -> None:
+    """Attack a private TorchServe; write results.json and report.html. Run it again to resume."""
+    from flowguard.eval.evaluate import evaluate
+
+    evaluate(scenario, bundle, data, out, options.run_of(0, device, out))
+    print(out / "report.html")

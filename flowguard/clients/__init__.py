@@ -1,0 +1,1 @@
+"""Who a client is, and what the per-client defenses remember of it."""

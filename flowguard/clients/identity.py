@@ -1,0 +1,81 @@
+"""Who sent a request: a key that the operator issued, or a header that a gateway set."""
+
+import hmac
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from flowguard.errors import FlowGuardError, IdentityError
+
+KEY_HEADER = "X-Client-Key"
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
+LONGEST_IDENTITY = 256
+SHORTEST_SECRET = 32
+
+
+@dataclass(frozen=True)
+class Keys:
+    """A key is the client's name and its HMAC, so checking one needs no list of clients."""
+
+    secret: bytes
+
+    @classmethod
+    def at(cls, path: Path) -> "Keys":
+        """The keys of the secret in `path`, which the first caller creates."""
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+                print(secrets.token_hex(SHORTEST_SECRET), file=draft, flush=True)
+                # A link never replaces a file, so workers that start together agree on one secret.
+                with suppress(FileExistsError):
+                    os.link(draft.name, path)
+        secret = path.read_bytes().strip()
+        if len(secret) < SHORTEST_SECRET:
+            raise FlowGuardError(
+                f"The secret in {path} needs {SHORTEST_SECRET} or more characters."
+            )
+        return cls(secret)
+
+    def issue(self, name: str) -> str:
+        if not NAME.fullmatch(name):
+            raise FlowGuardError(
+                "A client's name is 1 to 64 letters, digits and _ . @ -, and starts with a letter "
+                f"or digit; {name!r} is not."
+            )
+        return f"{name}.{hmac.digest(self.secret, name.encode(), 'sha256')[:16].hex()}"
+
+    def identify(self, headers: Mapping[str, str]) -> str:
+        key = _header(headers, KEY_HEADER, "the key that the operator issued to you")
+        name = key.rpartition(".")[0]
+        if not (
+            key.isascii() and NAME.fullmatch(name) and hmac.compare_digest(key, self.issue(name))
+        ):
+            raise IdentityError(f"The {KEY_HEADER} header holds no key that the operator issued.")
+        return name
+
+
+@dataclass(frozen=True)
+class TrustedHeader:
+    """Safe only where a gateway sets the header on every request and drops a client's own."""
+
+    header: str
+
+    def identify(self, headers: Mapping[str, str]) -> str:
+        name = _header(headers, self.header, "the client's identity, set by the gateway")
+        if len(name) > LONGEST_IDENTITY:
+            raise IdentityError(
+                f"The {self.header} header is over {LONGEST_IDENTITY} characters long."
+            )
+        return name
+
+
+def _header(headers: Mapping[str, str], name: str, meaning: str) -> str:
+    values = {value.strip() for key, value in headers.items() if key.lower() == name.lower()}
+    if len(values) != 1 or "" in values:
+        raise IdentityError(f"This model needs one {name} header, with {meaning}.")
+    return values.pop()

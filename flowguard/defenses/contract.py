@@ -1,0 +1,128 @@
+"""What every defense is: fit, calibrate, score, judge. Higher scores are more suspicious."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, ValidationError
+from torch import Tensor
+
+from flowguard.defenses.calibration import Calibration, queries_needed
+from flowguard.errors import FlowGuardError, reasons
+from flowguard.queries.images import ImageSchema
+
+if TYPE_CHECKING:
+    from flowguard.clients.histories import Histories
+    from flowguard.defenses.material import Material
+    from flowguard.victims.victim import Victim
+
+BATCH = 32
+
+
+class Batch:
+    """Canonical queries, who sent each, and the victim's view of them, computed at most once."""
+
+    def __init__(self, queries: Tensor, victim: "Victim", clients: Sequence[str] = ()) -> None:
+        self.queries = queries
+        self.clients = clients
+        self._victim = victim
+        self.logits: Tensor | None = None
+
+    def activations(self) -> list[Tensor]:
+        """The output of each of the victim's blocks. Ask before `labels`, which then come free."""
+        self.logits, activations = self._victim.trace(self.queries)
+        return activations
+
+    def labels(self, rows: list[int] | None = None) -> list[int]:
+        """The victim's class index for each query, or for `rows` alone."""
+        if self.logits is None and rows is None:
+            self.logits = self._victim.logits(self.queries)
+        chosen = slice(None) if rows is None else rows
+        known = self.logits
+        logits = self._victim.logits(self.queries[chosen]) if known is None else known[chosen]
+        return logits.argmax(1).tolist()
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """A score and a p-value for each query, shape (n,). A p-value up to the rate is a flag."""
+
+    scores: np.ndarray
+    p_values: np.ndarray
+
+
+class Settings(BaseModel):
+    """A defense's options. `fpr` is the share of legitimate queries that it may flag."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    fpr: float = 0.01
+
+
+class Defense(ABC):
+    """A defense is its settings and its tensors, which is all that a bundle stores of it."""
+
+    name: ClassVar[str]
+    settings_class: ClassVar[type[Settings]] = Settings
+    # The settings that can change without a new calibration.
+    serving_settings: ClassVar[frozenset[str]] = frozenset({"fpr"})
+    needs_identity: ClassVar[bool] = False
+    needs_negatives: ClassVar[bool] = False
+    least_calibration: ClassVar[int] = 1
+    requests_a_batch: ClassVar[int] = 16
+
+    def __init__(self, settings: Settings, tensors: dict[str, Tensor], schema: ImageSchema) -> None:
+        self.settings = settings
+        self.tensors = tensors
+        self.schema = schema
+        self.prepare()
+
+    def prepare(self) -> None:  # noqa: B027 - optional
+        """Build from `self.tensors` whatever scoring needs."""
+
+    @classmethod
+    def configured(cls, values: dict[str, Any]) -> Settings:
+        """Check `values` against the defense's settings."""
+        try:
+            settings = cls.settings_class(**values)
+        except ValidationError as error:
+            known = ", ".join(cls.settings_class.model_fields)
+            raise FlowGuardError(f"{cls.name} (settings: {known}): {reasons(error)}") from error
+        queries_needed(settings.fpr)
+        return settings
+
+    @classmethod
+    def fit(cls, material: "Material", settings: Any) -> dict[str, Tensor]:
+        """Learn the defense's tensors from legitimate queries."""
+        return {}
+
+    @abstractmethod
+    def observe(self, batch: Batch) -> Any:
+        """What the defense measures of each query alone: for most, its score, shape (n,)."""
+
+    def calibration_from(self, observations: Iterable[Any]) -> dict[str, Tensor]:
+        """The tensors that `judge` compares with, from what was observed of held-out batches."""
+        scores = torch.cat(list(observations)).double()
+        if not scores.isfinite().all():
+            raise FlowGuardError(f"{self.name} gave a score that is not finite. Fit it again.")
+        return {"calibration.queries": scores.sort().values}
+
+    def check_calibration(self) -> None:
+        """Refuse a rate that the stored calibration is too small to reach."""
+        have = min(len(t) for name, t in self.tensors.items() if name.startswith("calibration."))
+        if have < (needed := queries_needed(self.settings.fpr)):
+            raise FlowGuardError(
+                f"A false-positive rate of {self.settings.fpr} needs {needed:,} calibration "
+                f"queries, and {self.name} has {have:,}. Calibrate it on more data."
+            )
+
+    def judge(self, batch: Batch, histories: "Histories | None") -> Verdicts:
+        """Score each query and place it among legitimate ones."""
+        return self.verdicts(self.observe(batch).double().numpy())
+
+    def verdicts(self, scores: np.ndarray) -> Verdicts:
+        calibration = Calibration(self.tensors["calibration.queries"].numpy())
+        return Verdicts(scores, calibration.p_values(scores))

@@ -1,0 +1,1 @@
+"""The flow-matching model of legitimate traffic."""

@@ -1,0 +1,30 @@
+"""Progress on stderr: a bar at a terminal, and a line now and then in a log."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+LINE_SECONDS = 30
+
+Item = TypeVar("Item")
+
+
+def tracked(
+    items: Iterable[Item], title: str, show: bool, total: int, done: int = 0
+) -> Iterator[Item]:
+    """Yield `items`, which are what is left of `total` after `done`."""
+    if not show:
+        yield from items
+    elif sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import track
+
+        yield from track(items, title, total=total, completed=done, console=Console(stderr=True))
+    else:
+        due = 0.0
+        for count, item in enumerate(items, done):
+            if time.monotonic() >= due:
+                print(f"{title}: {count:,} of {total:,}", file=sys.stderr, flush=True)
+                due = time.monotonic() + LINE_SECONDS
+            yield item

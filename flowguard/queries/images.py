@@ -1,0 +1,117 @@
+"""An image in any form -> 8-bit pixels of the one shape that the model takes."""
+
+import io
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+from flowguard.errors import RequestError, TooLargeError, UnsupportedTypeError
+
+FORMATS = ("PNG", "JPEG", "WEBP")
+MAX_PIXELS = 25_000_000
+MAX_SIDE = 30_000
+# A large JPEG is decoded at a fraction of its size, so its pixels count for less.
+JPEG_WEIGHT = 0.5
+# Shrinking by whole factors first is quick, and this far from the target it does not show.
+REDUCING_GAP = 4
+
+
+@dataclass
+class PixelBudget:
+    """What one request may still unpack, so that a few bytes cannot buy minutes of work."""
+
+    left: float = MAX_PIXELS
+
+    def spend(self, width: int, height: int, weight: float = 1) -> None:
+        if max(width, height) > MAX_SIDE or weight * width * height > self.left:
+            raise TooLargeError(
+                f"An image of {width}x{height} pixels is past the limit of {MAX_SIDE:,} a side and "
+                f"{MAX_PIXELS:,} a request ({MAX_PIXELS / JPEG_WEIGHT:,.0f} for JPEG)."
+            )
+        self.left -= weight * width * height
+
+
+class ImageSchema(BaseModel):
+    """The canonical query: uint8, shape (channels, height, width)."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: Literal["image"] = "image"
+    channels: Literal[1, 3] = 3
+    height: PositiveInt = 32
+    width: PositiveInt = 32
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+    def decode(self, data: bytes, budget: PixelBudget | None = None) -> np.ndarray:
+        """The canonical pixels of a PNG, JPEG or WebP file."""
+        try:
+            image = Image.open(io.BytesIO(data), formats=FORMATS)
+            weight = JPEG_WEIGHT if image.format in ("JPEG", "MPO") else 1
+            (budget or PixelBudget()).spend(*image.size, weight)
+            side = REDUCING_GAP * max(self.height, self.width)
+            image.draft(None, (side, side))
+            return self.from_image(image)
+        except RequestError:
+            raise
+        except Image.DecompressionBombError as error:
+            raise TooLargeError(f"The image is past the limit of {MAX_PIXELS:,} pixels.") from error
+        except UnidentifiedImageError as error:
+            raise UnsupportedTypeError("This is not a PNG, JPEG or WebP image.") from error
+        except Exception as error:  # Pillow's parsers raise many kinds on damaged files.
+            raise RequestError(f"The image is damaged: {str(error)[:100]}") from error
+
+    def from_image(self, image: Image.Image) -> np.ndarray:
+        """Upright, on white where it is transparent, and resized without cropping."""
+        image.load()
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I;16"):
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        mode = "RGB" if self.channels == 3 else "L"
+        if image.has_transparency_data:
+            layer = image if image.mode == "RGBA" else image.convert("RGBA")
+            image = Image.new("RGB", image.size, "white")
+            image.paste(layer, mask=layer)
+        if image.mode != mode:
+            image = image.convert(mode)
+        size = (self.width, self.height)
+        image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=REDUCING_GAP)
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+    def from_array(self, array: np.ndarray) -> np.ndarray:
+        """Canonical pixels, shape (n, *self.shape), of images as `as_images` takes them."""
+        images = as_images(array)
+        if images.shape[1:] == (self.height, self.width, self.channels):
+            return images.transpose(0, 3, 1, 2)
+        PixelBudget().spend(images.shape[2], images.shape[1])
+        planes = images[..., 0] if images.shape[3] == 1 else images
+        return np.stack([self.from_image(Image.fromarray(pixels)) for pixels in planes])
+
+
+def as_images(array: np.ndarray) -> np.ndarray:
+    """Whole numbers from 0 to 255 -> uint8, shape (n, height, width, channels).
+
+    Three dimensions are one image when the last could be channels, and grey images otherwise.
+    """
+    shape = array.shape
+    if array.ndim == 2 or (array.ndim == 3 and shape[2] not in (1, 3, 4)):
+        array = array[..., None]
+    if array.ndim == 3:
+        array = array[None]
+    if array.ndim != 4 or array.shape[3] not in (1, 3, 4) or array.size == 0:
+        raise RequestError(
+            f"Pixels must have shape (n, height, width, channels), with 1, 3 or 4 channels "
+            f"and no empty side, not {shape}."
+        )
+    if array.dtype.kind not in "iu":
+        # Floats could run from 0 to 1, -1 to 1 or 0 to 255, and a wrong guess is a wrong label.
+        raise RequestError(f"Pixels must be integers from 0 to 255, not {array.dtype.name}.")
+    if array.dtype != np.uint8 and (array.min() < 0 or array.max() > 255):
+        raise RequestError("Pixels must be integers from 0 to 255; some lie outside that range.")
+    return array.astype(np.uint8, copy=False)

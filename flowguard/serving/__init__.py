@@ -1,0 +1,1 @@
+"""The request path: decode -> defense -> policy -> answer, and its log."""

@@ -1,0 +1,69 @@
+"""Runtime settings: what belongs to a deployment and so stays out of an archive."""
+
+import os
+import tomllib
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from flowguard.clients.histories import MAX_CLIENTS, Store
+from flowguard.clients.identity import Keys, TrustedHeader
+from flowguard.clients.sqlite_store import SqliteStore
+from flowguard.errors import FlowGuardError, reasons
+
+VARIABLE = "FLOWGUARD_CONFIG"
+FILE = "flowguard.toml"
+DEFAULT_WORKDIR = Path("~/.flowguard")
+
+
+class RuntimeSettings(BaseModel):
+    """The keys of flowguard.toml. Its relative paths start at its own folder."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    log: Path = Path("decisions.jsonl")
+    store: str = Field("clients.sqlite", pattern=r"^((redis|rediss|unix)://.+|[^:]+)$")
+    max_clients: PositiveInt = MAX_CLIENTS
+    secret_file: Path = Path("secret")
+    identity_header: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]+$")
+    threads: PositiveInt | None = None
+
+    def open_store(self) -> Store:
+        if "://" not in self.store:
+            return SqliteStore(self.store, self.max_clients)
+        from flowguard.clients.redis_store import RedisStore
+
+        return RedisStore(self.store, self.max_clients)
+
+    def identity(self) -> Keys | TrustedHeader:
+        return (
+            TrustedHeader(self.identity_header)
+            if self.identity_header
+            else Keys.at(self.secret_file)
+        )
+
+
+def settings_path(workdir: Path = DEFAULT_WORKDIR) -> Path:
+    """The file that FLOWGUARD_CONFIG names, or else the one in `workdir`."""
+    named = os.environ.get(VARIABLE)
+    path = Path(named or workdir / FILE).expanduser().resolve()
+    if named and not path.is_file():
+        raise FlowGuardError(f"{VARIABLE} names {path}, and there is no such file.")
+    return path
+
+
+def load_settings(path: Path | None = None) -> RuntimeSettings:
+    """Read the file. A missing one means the defaults."""
+    path = path or settings_path()
+    try:
+        text = path.read_text("utf-8-sig") if path.exists() else ""
+        settings = RuntimeSettings(**tomllib.loads(text))
+    except (ValueError, OSError) as error:
+        raise FlowGuardError(f"Cannot use the settings in {path}: {reasons(error)}") from error
+    folder, store = path.parent, settings.store
+    placed = {
+        "log": folder / settings.log.expanduser(),
+        "secret_file": folder / settings.secret_file.expanduser(),
+        "store": store if "://" in store else str(folder / Path(store).expanduser()),
+    }
+    return settings.model_copy(update=placed)

@@ -1,0 +1,1 @@
+"""The trained CIFAR-10 bundle."""
