@@ -1,0 +1,1 @@
+"""Pack a bundle into an archive, start TorchServe, and swap archives."""

@@ -1,0 +1,66 @@
+"""TorchServe's management API, as far as FlowGuard uses it."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import requests
+
+from flowguard.archiver.workdir import HOST, Workdir
+from flowguard.errors import FlowGuardError
+
+POLL_SECONDS = 0.1
+TIMEOUT_SECONDS = 30
+
+Description = dict[str, Any]
+
+
+class Management:
+    def __init__(self, workdir: Workdir) -> None:
+        self.url = f"http://{HOST}:{workdir.running().port + 1}"
+        self._session = requests.Session()
+        # A proxy from the environment must not see the token.
+        self._session.trust_env = False
+        self._session.headers["Authorization"] = f"Bearer {workdir.token('management')}"
+
+    def versions(self, model: str) -> list[Description]:
+        """Every registered version; none if the model is unknown."""
+        return self._call("GET", f"models/{model}/all") or []
+
+    def version(self, model: str, version: str = "") -> Description | None:
+        """One version, or the default one."""
+        found: list[Description] | None = self._call("GET", f"models/{model}/{version}".rstrip("/"))
+        return found[0] if found else None
+
+    def register(self, file: str) -> None:
+        """Return at once: a synchronous call freezes live connections until the workers are up."""
+        if self._call("POST", "models", url=file, synchronous="false") is None:
+            raise FlowGuardError(f"TorchServe cannot find {file} in its model store.")
+
+    def set_default(self, model: str, version: str) -> None:
+        self._call("PUT", f"models/{model}/{version}/set-default")
+
+    def unregister(self, model: str, version: str) -> None:
+        self._call("DELETE", f"models/{model}/{version}")
+
+    def _call(self, method: str, path: str, **params: str) -> Any:
+        try:
+            url = f"{self.url}/{path}"
+            response = self._session.request(method, url, params=params, timeout=TIMEOUT_SECONDS)
+            body = response.json()
+        except requests.RequestException as error:
+            raise FlowGuardError(f"TorchServe does not answer at {self.url}.") from error
+        if response.status_code == 404:
+            return None
+        if not response.ok:
+            raise FlowGuardError(f"TorchServe refused {method} /{path}: {body.get('message')}")
+        return body
+
+
+def wait_until(condition: Callable[[], object], deadline: float) -> bool:
+    """Whether `condition` came true before `deadline`, a time on the monotonic clock."""
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(POLL_SECONDS)
+    return True

@@ -1,0 +1,200 @@
+"""Run a private TorchServe, and leave nothing of it behind."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from importlib import resources
+from pathlib import Path
+
+from flowguard.archiver.archive import Archive
+from flowguard.archiver.management import Management, wait_until
+from flowguard.archiver.swap import DEADLINE_SECONDS, swap
+from flowguard.archiver.workdir import HOST, Running, Workdir
+from flowguard.errors import FlowGuardError
+from flowguard.serving.settings import FILE, VARIABLE, load_settings, settings_path
+
+PORTS = 5
+CENTURY_MINUTES = 100 * 365 * 24 * 60
+# The pipe on standard input closes when this process dies, even by SIGKILL; the group follows it.
+TETHER = 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@"'
+
+
+@dataclass(frozen=True)
+class Server:
+    workdir: Workdir
+    port: int
+    process: "subprocess.Popen[bytes]"
+
+    @property
+    def token(self) -> str:
+        return self.workdir.token("inference")
+
+    def url(self, model: str) -> str:
+        return f"http://{HOST}:{self.port}/predictions/{model}"
+
+
+@contextmanager
+def scratch_server(archive: Path) -> Iterator[Server]:
+    """A server for staged attacks, which never touches the operator's own log or client state."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve([archive], folder, settings=Path(folder, FILE)) as server,
+    ):
+        yield server
+
+
+@contextmanager
+def serve(
+    archives: Sequence[str | os.PathLike[str]],
+    workdir: str | Path,
+    port: int | None = None,
+    settings: Path | None = None,
+) -> Iterator[Server]:
+    """Serve the archives on loopback, on five ports from `port`, or on any free five."""
+    java, folder = find_java(), Workdir(workdir)
+    names = [Archive.open(path).model for path in archives]
+    if len(set(names)) < len(names):
+        raise FlowGuardError(
+            "Two archives hold a model of the same name. Pack one with another --name."
+        )
+    port = free_ports() if port is None else port
+    folder.path.mkdir(0o700, parents=True, exist_ok=True)
+    with folder.alone("serve"), ExitStack() as stack:
+        _check_ports(port)
+        settings = settings.resolve() if settings else settings_path(folder.path)
+        load_settings(settings)
+        if not settings.exists():
+            settings.write_text(
+                "# FlowGuard's runtime settings. Every key has a working default.\n"
+            )
+        folder.tidy()
+        stack.callback(folder.tidy)
+        # Workers' sockets go here, and a socket's path must be short.
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="flowguard-"))
+        process = _launch(java, folder, port, scratch, settings)
+        stack.callback(_stop, process)
+        folder.running_file.write_text(json.dumps(asdict(Running(port, str(settings)))))
+        if not wait_until(lambda: _answers(folder, process), time.monotonic() + DEADLINE_SECONDS):
+            raise FlowGuardError(
+                f"TorchServe did not start in time. See {folder.server_log.parent}."
+            )
+        for path in archives:
+            swap(path, folder.path, yes=True)
+        yield Server(folder, port, process)
+
+
+def find_java() -> str:
+    home = os.environ.get("JAVA_HOME")
+    java = shutil.which("java", path=Path(home, "bin") if home else None)
+    if java is None:
+        place = f"JAVA_HOME ({home})" if home else "PATH"
+        raise FlowGuardError(
+            f"TorchServe needs Java 17 or later, and {place} has none: install it with "
+            "`sudo apt install default-jre-headless` or `brew install openjdk`."
+        )
+    return java
+
+
+def free_ports() -> int:
+    """The first of five free ports in a row, below the range that outgoing connections use."""
+    for port in range(20_000 + os.getpid() % 1000 * 10, 32_000, PORTS):
+        with suppress(FlowGuardError):
+            _check_ports(port)
+            return port
+    raise FlowGuardError("No five ports in a row are free.")
+
+
+def _check_ports(first: int) -> None:
+    for port in range(first, first + PORTS):
+        try:
+            socket.create_server((HOST, port)).close()
+        except (OSError, OverflowError) as error:
+            raise FlowGuardError(
+                f"Port {port} is in use or not allowed, and TorchServe needs {first} to "
+                f"{first + PORTS - 1}. Choose another --port."
+            ) from error
+
+
+def _launch(
+    java: str, folder: Workdir, port: int, scratch: str, settings: Path
+) -> "subprocess.Popen[bytes]":
+    properties = {
+        "inference_address": f"http://{HOST}:{port}",
+        "management_address": f"http://{HOST}:{port + 1}",
+        "metrics_address": f"http://{HOST}:{port + 2}",
+        "grpc_inference_address": HOST,
+        "grpc_inference_port": port + 3,
+        "grpc_management_address": HOST,
+        "grpc_management_port": port + 4,
+        "token_expiration_min": CENTURY_MINUTES,
+        "enable_model_api": "true",
+        # No URL matches, so only files in the model store can be registered.
+        "allowed_urls": "none",
+        "job_queue_size": 1000,
+        "metrics_mode": "prometheus",
+        "disable_system_metrics": "true",
+    }
+    config = folder.path / "config.properties"
+    config.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
+    for part in (folder.models, folder.server_log.parent):
+        part.mkdir(exist_ok=True)
+    folder.server_log.touch()
+    torchserve = Path(str(resources.files("ts")))
+    logging = Path(str(resources.files("flowguard.archiver")), "log4j2.xml")
+    # TorchServe's own launcher detaches, and exits with 0 whatever happens.
+    command = [
+        *(java, "-XX:+UseSerialGC", "-Xms64m", f"-Djava.io.tmpdir={scratch}"),
+        *(
+            f"-Dmodel_server_home={torchserve.parent}",
+            f"-Dlog4j.configurationFile={logging.as_uri()}",
+        ),
+        *("-cp", str(torchserve / "frontend" / "*"), "org.pytorch.serve.ModelServer", "-ncs"),
+        *("--python", sys.executable, "-f", str(config), "-s", str(folder.models)),
+    ]
+    # TS_ variables could turn authentication off, and PYTHONPATH outranks an archive's code.
+    inherited = {
+        k: v for k, v in os.environ.items() if not k.startswith("TS_") and k != "PYTHONPATH"
+    }
+    # Threads that spin while they wait make every model crawl once the cores are shared.
+    inherited.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    with (folder.server_log.parent / "console.log").open("wb") as console:
+        return subprocess.Popen(
+            ["sh", "-c", TETHER, "sh", *command],
+            cwd=folder.path,
+            env=inherited | {VARIABLE: str(settings), "TMPDIR": scratch, "TEMP": scratch},
+            stdin=subprocess.PIPE,
+            stdout=console,
+            stderr=console,
+            start_new_session=True,
+        )
+
+
+def _answers(folder: Workdir, process: "subprocess.Popen[bytes]") -> bool:
+    if process.poll() is not None:
+        raise FlowGuardError(
+            "TorchServe stopped as it started; it needs Java 17 or later. "
+            f"See {folder.server_log.parent}."
+        )
+    try:
+        Management(folder).versions("any")
+    except (FlowGuardError, ValueError):  # The key file may be half written.
+        return False
+    return True
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(10)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()

@@ -1,0 +1,1 @@
+"""TorchServe handlers: one adapter, and one entry file a defense."""

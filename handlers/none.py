@@ -1,0 +1,5 @@
+"""The entry point of archives packed with `--defense none`."""
+
+from flowguard.handlers.adapter import Handler
+
+handle = Handler("none")
