@@ -19,6 +19,7 @@ from flowguard.section import under
 
 LAYERS = 5
 WINDOW = 50
+STAGE = WINDOW.bit_length()
 VOTES = math.floor(0.75 * WINDOW) + 1
 
 
@@ -93,7 +94,7 @@ class FDINet(ClientDefense):
         history["recent"] = rows.tobytes()
         if not np.isfinite(observation[0]):
             return math.nan, None
-        return (0.0, None) if len(rows) < VOTES else (float(np.sort(rows[:, 0])[-VOTES]), 0)
+        return (0.0, None) if len(rows) < VOTES else (float(np.sort(rows[:, 0])[-VOTES]), STAGE)
 
     def calibration_from(self, observations: Iterable[np.ndarray]) -> dict[str, Tensor]:
         rows = np.concatenate(list(observations))

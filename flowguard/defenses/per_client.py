@@ -22,9 +22,12 @@ from flowguard.section import under
 # Streams are scored query by query, so neighbouring scores say much the same. These counts give
 # several independent streams past the threshold at any rate.
 SHORT_STREAM, SHORT_STREAMS_A_RATE = 255, 3
-LONG_STREAM, LONG_STREAMS_A_RATE = 4095, 0.3
+LONG_STREAM, LONG_STREAMS = 4095, 100
 MOST_STREAMS = 1000
 TABLE_ROWS = 10_000
+# Long streams from one pool share so many queries that they vary less than fresh traffic does.
+# On pools of 5,000 CIFAR-10 training images, the tail fell short by up to about this factor.
+OVERLAP, WIDENING = 1 / 8, 1.25
 
 
 class ClientDefense(Defense):
@@ -40,7 +43,10 @@ class ClientDefense(Defense):
 
     @abstractmethod
     def follow(self, history: History, observation: Any) -> tuple[float, int | None]:
-        """Update `history`. Return the client's score and its stage, or None if it is too early."""
+        """Update `history`. Return the client's score and its stage, or None if it is too early.
+
+        A score of stage s rests on about 2^s queries at most.
+        """
 
     def scope(self, model: str, victim: str) -> str:
         """The name under which state is shared: old and new workers meet there during a swap."""
@@ -54,8 +60,7 @@ class ClientDefense(Defense):
         pool, rng = list(chain.from_iterable(observations)), np.random.default_rng(0)
         fpr, stages = self.settings.fpr, defaultdict(list)
         short = max(100, min(MOST_STREAMS, math.ceil(SHORT_STREAMS_A_RATE / fpr)))
-        long = math.ceil(short * LONG_STREAMS_A_RATE / SHORT_STREAMS_A_RATE)
-        for length in [SHORT_STREAM] * short + [LONG_STREAM] * long:
+        for length in [SHORT_STREAM] * short + [LONG_STREAM] * LONG_STREAMS:
             history: History = {}
             for row in rng.permutation(len(pool))[:length]:
                 score, stage = self.follow(history, pool[row])
@@ -65,7 +70,9 @@ class ClientDefense(Defense):
         enough = max(queries_needed(fpr), 5 * short)
         rows = max(TABLE_ROWS, enough)
         tables = {
-            f"calibration.stage.{stage}": _thinned(np.sort(scores), rows)
+            f"calibration.stage.{stage}": _table(
+                scores, rows, WIDENING if 2**stage > OVERLAP * len(pool) else 1
+            )
             for stage, scores in stages.items()
             if len(scores) >= enough
         }
@@ -103,6 +110,7 @@ class ClientDefense(Defense):
         return results, bool(results[-1, 1] <= self.settings.fpr)
 
 
-def _thinned(scores: np.ndarray, rows: int) -> Tensor:
-    picks = np.linspace(0, len(scores) - 1, min(rows, len(scores))).round().astype(int)
-    return torch.from_numpy(scores[picks])
+def _table(scores: list[float], rows: int, widening: float) -> Tensor:
+    """At most `rows` quantiles; those above the median move `widening` times as far from it."""
+    table = np.quantile(scores, np.linspace(0, 1, min(rows, len(scores))))
+    return torch.from_numpy(table + (widening - 1) * np.maximum(0, table - np.median(table)))
