@@ -15,7 +15,7 @@ from typing import TypeVar
 from flowguard.errors import StoreError
 
 MAX_CLIENTS = 10_000
-CACHE_BYTES = 64 << 20
+CACHE_BYTES = 128 << 20
 # Python's own cost for one cached entry, so that many tiny histories are bounded too.
 ENTRY_BYTES = 256
 PATIENCE_SECONDS = 5.0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from flowguard.errors import RequestError, TooLargeError, UnsupportedTypeError
@@ -13,8 +13,8 @@ from flowguard.errors import RequestError, TooLargeError, UnsupportedTypeError
 FORMATS = ("PNG", "JPEG", "WEBP")
 MAX_PIXELS = 25_000_000
 MAX_SIDE = 30_000
-# A large JPEG is decoded at a fraction of its size, so its pixels count for less.
-JPEG_WEIGHT = 0.5
+# What a pixel counts for, by its memory: a baseline JPEG is decoded at a fraction of its size.
+WEIGHTS = {"JPEG": 0.5, "MPO": 0.5, "WEBP": 2}
 # Shrinking by whole factors first is quick, and this far from the target it does not show.
 REDUCING_GAP = 4
 
@@ -29,7 +29,7 @@ class PixelBudget:
         if max(width, height) > MAX_SIDE or weight * width * height > self.left:
             raise TooLargeError(
                 f"An image of {width}x{height} pixels is past the limit of {MAX_SIDE:,} a side and "
-                f"{MAX_PIXELS:,} a request ({MAX_PIXELS / JPEG_WEIGHT:,.0f} for JPEG)."
+                f"{MAX_PIXELS:,} a request (half that for WebP, twice for baseline JPEG)."
             )
         self.left -= weight * width * height
 
@@ -52,7 +52,7 @@ class ImageSchema(BaseModel):
         """The canonical pixels of a PNG, JPEG or WebP file."""
         try:
             image = Image.open(io.BytesIO(data), formats=FORMATS)
-            weight = JPEG_WEIGHT if image.format in ("JPEG", "MPO") else 1
+            weight = 1 if "progressive" in image.info else WEIGHTS.get(image.format or "", 1)
             (budget or PixelBudget()).spend(*image.size, weight)
             side = REDUCING_GAP * max(self.height, self.width)
             image.draft(None, (side, side))
@@ -69,8 +69,7 @@ class ImageSchema(BaseModel):
     def from_image(self, image: Image.Image) -> np.ndarray:
         """Upright, on white where it is transparent, and resized without cropping."""
         image.load()
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            image = ImageOps.exif_transpose(image)
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I;16"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         mode = "RGB" if self.channels == 3 else "L"

@@ -1,0 +1,96 @@
+"""Each defense's time for a batch of 32, beside eager VGG16-BN's in the same run.
+
+A defense's own work is timed with the victim's pass already done, so the rows do not overlap.
+"""
+
+import itertools
+import statistics
+
+import pytest
+import torch
+
+from flowguard import Guard
+from flowguard.clients.sqlite_store import SqliteStore
+from flowguard.defenses.contract import Batch
+from flowguard.victims.victim import bare_network
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids="{}-thread".format)
+def threads(request):
+    torch.set_num_threads(request.param)
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def medians(threads):
+    found = {}
+    yield found
+    for name, seconds in found.items():
+        print(
+            f"\n{threads} thread(s), {name}: {seconds / found['victim']:.3f} of the victim", end=""
+        )
+
+
+@pytest.fixture
+def timed(benchmark, medians, threads):
+    def run(name, work, batches, rounds=30):
+        benchmark.group = f"{threads} thread(s)"
+        with torch.no_grad():
+            benchmark.pedantic(
+                work, setup=lambda: ((next(batches),), {}), rounds=rounds, warmup_rounds=2
+            )
+        medians[name] = statistics.median(benchmark.stats.stats.data)
+
+    return run
+
+
+class Known:
+    """A victim whose pass over one batch has been paid for."""
+
+    def __init__(self, victim, queries):
+        self.traced = victim.trace(queries)
+
+    def logits(self, queries):
+        return self.traced[0]
+
+    def trace(self, queries):
+        return self.traced
+
+
+def test_victim(timed, shipped, queries):
+    network = bare_network(shipped.victim_section, shipped.schema)
+    timed("victim", lambda batch: network(batch / 255), iter(queries.split(32)))
+
+
+@pytest.mark.parametrize("name", ["none", "flowguard", "prada", "fdinet"])
+def test_whole_path(timed, shipped, queries, tmp_path, name):
+    guard = Guard(shipped, name, store=SqliteStore(tmp_path / "state"))
+    timed(f"{name} with the victim", guard.decide, iter(queries.split(32)))
+
+
+@pytest.mark.parametrize(("name", "rounds"), [("flowguard", 100), ("flowguard-ode", 3)])
+def test_flow_defenses(timed, shipped, queries, name, rounds):
+    defense, batches = shipped.defense(name), (Batch(part, None) for part in queries.split(32))
+    timed(name, lambda batch: defense.judge(batch, None), batches, rounds)
+
+
+@pytest.mark.parametrize("name", ["prada", "fdinet"])
+@pytest.mark.parametrize(("clients", "earlier"), [(1, 1000), (1, 20_000), (32, 1000)])
+def test_client_defenses(timed, shipped, queries, tmp_path, name, clients, earlier):
+    guard = Guard(shipped, name, store=SqliteStore(tmp_path / "state"))
+    labels = shipped.victim.logits(queries[:1000]).argmax(1).tolist()
+    if name == "prada":
+        # The history needs distinct images; any steady labelling fills it alike.
+        past = list(
+            zip(itertools.cycle(labels), (query.numpy().tobytes() for query in queries[:earlier]))
+        )
+    else:
+        past = list(guard.defense.observe(Batch(queries[:100], shipped.victim))) * (earlier // 100)
+    senders = [str(row % clients) for row in range(32)]
+    for sender in set(senders):
+        guard.defense.judge_clients(past, [sender] * earlier, guard.histories)
+    batches = (
+        Batch(part, Known(shipped.victim, part), senders) for part in queries[earlier:].split(32)
+    )
+    title = f"{name}, {clients} client(s) a batch, from query {earlier:,}"
+    timed(title, lambda batch: guard.defense.judge(batch, guard.histories), batches)

@@ -1,0 +1,1 @@
+"""The external client, scenarios, metrics and the report."""

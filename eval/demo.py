@@ -1,0 +1,77 @@
+"""A tour of the shipped model on a real TorchServe."""
+
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from flowguard.archiver.pack import pack
+from flowguard.archiver.server import find_java, scratch_server
+from flowguard.archiver.swap import swap
+from flowguard.attacks.contract import REFUSED
+from flowguard.attacks.synthetic import FAMILIES, synthetic
+from flowguard.bundle import SHIPPED, Bundle
+from flowguard.clients.identity import Keys
+from flowguard.eval.client import Endpoint
+from flowguard.queries.datasets import Chunk, Dataset, open_data
+
+# The colour photographs of everyday subjects that scikit-image ships.
+PHOTOGRAPHS = ("chelsea.png", "motorcycle_left.png", "rocket.jpg", "coffee.png", "astronaut.png")
+MOST_PHOTOGRAPHS = 10
+A_FAMILY = 50
+
+
+def run_demo(data: Path | None = None) -> None:
+    find_java()
+    bundle = Bundle.load(SHIPPED)
+    samples = [Path(str(resources.files("skimage")), "data", name) for name in PHOTOGRAPHS]
+    first = next((open_data(data) if data else Dataset(samples, PHOTOGRAPHS)).chunks(bundle.schema))
+    photographs = Chunk(first.ids[:MOST_PHOTOGRAPHS], first.queries[:MOST_PHOTOGRAPHS])
+    fakes = {family: synthetic(family, A_FAMILY, bundle.schema.shape) for family in FAMILIES}
+    with tempfile.TemporaryDirectory() as folder:
+        _say("Packing the shipped CIFAR-10 model and starting TorchServe...")
+        archives = {
+            name: pack(bundle, name, name=SHIPPED, out=folder)
+            for name in ("flowguard", "prada", "fdinet")
+        }
+        with scratch_server(archives["flowguard"]) as server:
+            endpoint = Endpoint(server.url(SHIPPED), server.token)
+            _say(f"\n{endpoint.url} is behind flowguard. It knows {', '.join(bundle.classes)}.\n")
+            for name, index in zip(
+                photographs.ids, endpoint.labels(photographs.queries), strict=True
+            ):
+                outcome = "refused" if index == REFUSED else f"answered: {bundle.classes[index]}"
+                _say(f"  {name:<22} {outcome}")
+            for family, queries in fakes.items():
+                _say(f"  {f'synthetic: {family}':<22} {_refused(endpoint, queries, None)}")
+            _say("\nSwapping defenses on the live server. The thief sends those queries again.")
+            keys, stream = (
+                Keys.at(server.workdir.settings().secret_file),
+                torch.cat([*fakes.values()]),
+            )
+            for name in ("prada", "fdinet", "flowguard"):
+                swap(archives[name], server.workdir.path, yes=True)
+                senders = {
+                    "photographs": (photographs.queries, ["honest"] * len(photographs.ids)),
+                    "thief as one client": (stream, ["thief"] * len(stream)),
+                    "thief as 100 clients": (
+                        stream,
+                        [f"sybil{row % 100}" for row in range(len(stream))],
+                    ),
+                }
+                _say(f"\n{name}")
+                for title, (queries, clients) in senders.items():
+                    _say(
+                        f"  {title:<22} {_refused(endpoint, queries, [*map(keys.issue, clients)])}"
+                    )
+    _say("\nTorchServe has stopped.")
+
+
+def _refused(endpoint: Endpoint, queries: Tensor, keys: list[str] | None) -> str:
+    return f"refused {int((endpoint.labels(queries, keys) == REFUSED).sum())} of {len(queries)}"
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)

@@ -1,0 +1,139 @@
+"""How well each defense tells recorded attack queries from honest ones."""
+
+import base64
+import io
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from flowguard.eval import metrics
+from flowguard.eval.lab import Arrays, Lab
+from flowguard.eval.replay import replayed
+from flowguard.eval.scenario import Detection
+from flowguard.eval.theft import recorded_stream
+from flowguard.progress import tracked
+
+BENIGN = "benign"
+SAMPLES = 12
+
+Row = dict[str, Any]
+# One replay for each seed, each by stream.
+Replays = list[dict[str, Arrays]]
+
+
+def detection_results(lab: Lab, plan: Detection) -> Row:
+    scenario = lab.scenario
+    streams = [_streams(lab, plan, seed) for seed in scenario.seeds]
+    grid = [
+        (name, clients)
+        for name, variant in scenario.variants.items()
+        for clients in plan.clients[: 1 if variant.once else None]
+    ]
+    replays = {
+        (name, clients): [
+            replayed(lab, plan, scenario.variants[name], each, clients) for each in streams
+        ]
+        for name, clients in tracked(grid, "Replaying", lab.run.progress, len(grid))
+    }
+    return {
+        "cells": [cell for key, runs in replays.items() for cell in _cells(lab, plan, *key, runs)],
+        "variants": {name: _overview(name, replays, plan.clients[0]) for name in scenario.variants},
+        "samples": {
+            attack: {
+                phase: _strip(streams[0][attack][rows][-SAMPLES:])
+                for phase, rows in _phases(plan).items()
+            }
+            for attack in scenario.budgets
+        },
+    }
+
+
+def _phases(plan: Detection) -> dict[str, slice]:
+    cuts = np.linspace(0, plan.queries, len(plan.phases) + 1).round().astype(int).tolist()
+    return {phase: slice(*cuts[n : n + 2]) for n, phase in enumerate(plan.phases)}
+
+
+def _streams(lab: Lab, plan: Detection, seed: int) -> dict[str, Tensor]:
+    order = np.random.default_rng(seed).permutation(len(lab.traffic.queries))
+    streams = {BENIGN: lab.traffic.queries[order[: lab.scenario.benign]]}
+    for attack in lab.scenario.budgets:
+        run = recorded_stream(lab, attack, seed)
+        skips = np.linspace(0, len(run) - plan.queries, len(plan.phases)).astype(int)
+        windows = [
+            run[skip:][rows] for skip, rows in zip(skips, _phases(plan).values(), strict=True)
+        ]
+        streams[attack] = torch.from_numpy(np.concatenate(windows))
+    return streams
+
+
+def _cells(lab: Lab, plan: Detection, name: str, clients: int, runs: Replays) -> Iterator[Row]:
+    variant = lab.scenario.variants[name]
+    rates = dict.fromkeys([*lab.scenario.rates, *filter(None, [variant.paper_rate])])
+    for attack in lab.scenario.budgets:
+        for phase, rows in (_phases(plan) | {"all": slice(None)}).items():
+            for rate in rates:
+                seeds = [
+                    metrics.detection_metrics(
+                        run[BENIGN]["p_value"] <= rate,
+                        run[attack]["p_value"][rows] <= rate,
+                        run[BENIGN]["score"],
+                        run[attack]["score"][rows],
+                    )
+                    for run in runs
+                ]
+                where = {
+                    "variant": name,
+                    "attack": attack,
+                    "clients": None if variant.once else clients,
+                }
+                yield (
+                    where
+                    | {"phase": phase, "rate": rate}
+                    | {
+                        key: metrics.summary(
+                            [seed[key] for seed in seeds], math.inf if key == "first_alarm" else 1
+                        )
+                        for key in seeds[0]
+                    }
+                )
+
+
+def _overview(name: str, replays: dict[tuple[str, int], Replays], fewest: int) -> Row:
+    """Curves and latency at the first number of clients, and the verdicts that others change."""
+
+    def pooled(runs: Replays, key: str) -> dict[str, np.ndarray]:
+        return {stream: np.concatenate([run[stream][key] for run in runs]) for stream in runs[0]}
+
+    first = replays[name, fewest]
+    scores, verdicts = pooled(first, "score"), pooled(first, "refused")
+    changed = [
+        sum(
+            int((each != verdicts[stream]).sum())
+            for stream, each in pooled(runs, "refused").items()
+        )
+        for (other, clients), runs in replays.items()
+        if other == name and clients != fewest
+    ]
+    return {
+        "verdicts_changed_by_clients": max(changed, default=None),
+        "latency_ms": {
+            stream: (1000 * np.percentile(seconds, [50, 99])).round(2).tolist()
+            for stream, seconds in pooled(first, "seconds").items()
+        },
+        "roc": {s: metrics.roc_points(scores[BENIGN], scores[s]) for s in scores if s != BENIGN},
+        "histogram": metrics.histograms(scores),
+    }
+
+
+def _strip(queries: Tensor) -> str:
+    """The queries side by side, as a PNG in base64."""
+    file = io.BytesIO()
+    Image.fromarray(torch.cat(list(queries), dim=2).permute(1, 2, 0).squeeze(2).numpy()).save(
+        file, "PNG"
+    )
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,67 @@
+"""One attack against an endpoint that the user runs."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from itertools import cycle, islice
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from flowguard.attacks import attack_class
+from flowguard.attacks.contract import REFUSED
+from flowguard.attacks.heist import Point, agreement, steal
+from flowguard.errors import FlowGuardError
+from flowguard.eval.client import Endpoint
+from flowguard.files import replacing
+from flowguard.queries.datasets import Data, open_data
+from flowguard.queries.images import ImageSchema
+from flowguard.training import Run
+
+
+def attack_endpoint(
+    name: str,
+    endpoint: Endpoint,
+    schema: ImageSchema,
+    *,
+    classes: int,
+    budget: int,
+    preset: str,
+    keys: Sequence[str],
+    data: Data | None,
+    out: Path,
+    run: Run,
+) -> list[Point]:
+    """Write the curve and the clone to `out`. `data` is outside the budget, and not trained on."""
+    turns = cycle(keys)
+
+    def oracle(queries: Tensor) -> Tensor:
+        return endpoint.labels(queries, list(islice(turns, len(queries))))
+
+    attack = attack_class(name)(oracle, schema.shape, classes, budget, preset, run)
+    tests = None
+    if data is not None:
+        queries = open_data(data).queries(schema)
+        labels = oracle(queries)
+        if (labels == REFUSED).all():
+            raise FlowGuardError(
+                "The endpoint refused all of --data, so fidelity cannot be measured."
+            )
+        tests = queries[labels != REFUSED], labels[labels != REFUSED]
+    task = (endpoint.url, schema.shape, classes, budget, preset, run.seed, len(keys), str(data))
+    stem = f"{name}-{hashlib.sha256(repr(task).encode()).hexdigest()[:8]}"
+    checkpoint = out / f"{stem}.checkpoint"
+    curve = steal(
+        attack, checkpoint, lambda a: agreement(a, tests[0], fidelity=tests[1]) if tests else {}
+    )
+    weights = {key: value.cpu().contiguous() for key, value in attack.clones.state_dict().items()}
+    for suffix, content in (
+        ("json", json.dumps(curve).encode()),
+        ("safetensors", safetensors.torch.save(weights)),
+    ):
+        with replacing(out / f"{stem}.{suffix}") as draft:
+            draft.write_bytes(content)
+    # The endpoint may have another defense by the next run, which must then attack it afresh.
+    checkpoint.unlink()
+    return curve

@@ -1,0 +1,118 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.datasets import load_digits
+from sklearn.neural_network import MLPClassifier
+
+from flowguard import FlowGuardError, Run
+from flowguard.attacks import ATTACKS, attack_class, heist
+from flowguard.attacks.contract import REFUSED
+from flowguard.attacks.disguide import disagreement
+from flowguard.attacks.maze import estimate_gradient
+
+
+class Counting:
+    """An oracle that labels by brightness, and keeps what it was sent."""
+
+    def __init__(self, refuse=lambda labels: labels < 0):
+        self.sent, self.refuse = [], refuse
+
+    def __call__(self, queries):
+        assert (queries.dtype, queries.shape[1:]) == (torch.uint8, (3, 8, 8))
+        self.sent.append(queries)
+        labels = (queries[:, 0, 0, 0] > 128).long()
+        return labels.masked_fill(self.refuse(labels), REFUSED)
+
+    def __len__(self):
+        return sum(map(len, self.sent))
+
+
+def thief(name, oracle, budget, preset="small", classes=2):
+    return attack_class(name)(oracle, (3, 8, 8), classes, budget, preset, Run(device="cpu"))
+
+
+@pytest.mark.parametrize(("name", "queries"), [("maze", 1920), ("disguide", 256)])
+def test_a_published_round(name, queries):
+    oracle = Counting(refuse=lambda labels: torch.arange(len(labels)) > 3)
+    attack = thief(name, oracle, 10_000, "published")
+    attack.round(torch.Generator().manual_seed(0))
+    assert len(oracle) == attack.spent == queries
+
+
+def test_disguides_generator_step_costs_no_query():
+    attack = thief("disguide", oracle := Counting(), 100)
+    before = attack.generator.project.weight.clone()
+    attack.improve_generator(torch.Generator().manual_seed(0))
+    assert len(oracle) == 0
+    assert not torch.equal(before, attack.generator.project.weight)
+
+
+def test_every_eighth_image_is_grey():
+    thief("disguide", oracle := Counting(), 100).step()
+    grey = (oracle.sent[0] == oracle.sent[0][:, :1]).flatten(1).all(1)
+    assert grey.nonzero().flatten().tolist() == list(range(0, len(grey), 8))
+
+
+def test_identical_clones_do_not_disagree_and_give_a_finite_gradient():
+    logits = torch.tensor([[0.0, 95.0, 1.0]], requires_grad=True)
+    loss = disagreement(torch.stack([logits, logits]).softmax(2))
+    loss.backward()
+    assert loss == 0
+    assert logits.grad.isfinite().all()
+
+
+def test_mazes_mean_estimate_is_the_gradient():
+    p = torch.tensor([1.0, -2.0, 0.5, 3.0], dtype=torch.float64).expand(4000, 4)
+
+    def loss(rows):
+        return rows.square().sum(1)
+
+    estimate = estimate_gradient(loss, p, loss(p), 1e-3, torch.Generator().manual_seed(0))
+    assert torch.allclose(estimate.mean(0), 2 * p[0], atol=0.15)
+
+
+@pytest.mark.parametrize("name", ATTACKS)
+@settings(max_examples=4)
+@given(budget=st.integers(1, 300), refused=st.sampled_from([(), (0,), (0, 1)]))
+def test_the_budget_counts_refusals_and_is_exact(tmp_path_factory, name, budget, refused):
+    oracle = Counting(refuse=lambda labels: torch.isin(labels, torch.tensor(refused)))
+    attack = thief(name, oracle, budget)
+    curve = heist.steal(attack, tmp_path_factory.mktemp("run") / "c", lambda _: {})
+    assert len(oracle) == curve[-1]["queries"] == budget
+    assert curve[-1]["answered"] == (oracle(torch.cat(oracle.sent)) != REFUSED).sum()
+    assert all(
+        p.isfinite().all() for p in [*attack.generator.parameters(), *attack.clones.parameters()]
+    )
+
+
+@pytest.mark.parametrize(("name", "budget"), [("maze", 4000), ("disguide", 400)])
+def test_a_resumed_attack_sends_the_same_queries(tmp_path, name, budget):
+    heist.steal(thief(name, whole := Counting(), budget), tmp_path / "whole", lambda _: {})
+    parts = Counting()
+    heist.steal(thief(name, parts, budget), tmp_path / "parts", lambda _: {}, stop=budget // 3)
+    assert len(parts) < budget
+    heist.steal(thief(name, parts, budget), tmp_path / "parts", lambda _: {})
+    assert torch.equal(torch.cat(parts.sent), torch.cat(whole.sent))
+
+
+def test_too_few_classes_is_an_error():
+    with pytest.raises(FlowGuardError, match="--classes"):
+        thief("disguide", lambda queries: torch.full((len(queries),), 2), 100).step()
+
+
+def test_disguide_steals_a_digit_classifier(tmp_path):
+    x, y = load_digits(return_X_y=True)
+    victim = MLPClassifier(max_iter=500, random_state=0).fit(x[:1000] / 16, y[:1000])
+
+    def oracle(queries):
+        return torch.from_numpy(victim.predict(queries.flatten(1).numpy() / 255))
+
+    tests = torch.from_numpy(x[1000:] * 255 / 16).round().byte().view(-1, 1, 8, 8)
+    attack = attack_class("disguide")(oracle, (1, 8, 8), 10, 80_000, "small", Run(device="cpu"))
+    curve = heist.steal(
+        attack, tmp_path / "c", lambda a: heist.agreement(a, tests, fidelity=oracle(tests))
+    )
+    print(f"fidelity {curve[-1]['fidelity']:.3f}")
+    # Training rounds differently from one processor to the next, so the floor has some room.
+    assert curve[-1]["fidelity"] > 0.8
