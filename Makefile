@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/flowguard demo
 
 test: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 bench: $(READY)
 	$(BIN)/pytest -s --benchmark-columns=median,iqr,rounds benchmarks

@@ -66,6 +66,8 @@ def pack(
     version = hashlib.sha256(json.dumps([model, digests], sort_keys=True).encode()).hexdigest()[:12]
     manifest = {
         "runtime": "python",
+        # TorchServe warns without a date, and a true one would differ from build to build.
+        "createdOn": "01/01/1980 00:00:00",
         "archiverVersion": "0.12.0",
         "model": model | {"modelVersion": version},
         "flowguard": {"format": FORMAT, "defense": defense, "identity": chosen.needs_identity},

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -106,7 +107,8 @@ def find_java() -> str:
 
 def free_ports() -> int:
     """The first of five free ports in a row, below the range that outgoing connections use."""
-    for port in range(20_000 + os.getpid() % 1000 * 10, 32_000, PORTS):
+    # At random, so that servers that start together seldom choose the same.
+    for port in random.SystemRandom().sample(range(20_000, 32_000, PORTS), 100):
         with suppress(FlowGuardError):
             _check_ports(port)
             return port

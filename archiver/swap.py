@@ -17,6 +17,7 @@ from flowguard.files import replacing
 
 DEADLINE_SECONDS = 120.0
 QUIET_SECONDS = 1.0
+WORKER_ERROR = re.compile(r"-stdout [\w.]*?(\w+Error: .*)")
 
 
 def swap(
@@ -72,9 +73,11 @@ def _start(archive: Archive, api: Management, folder: Workdir, deadline: float) 
     logged = folder.server_log.stat().st_size
 
     def fault(reason: str) -> FlowGuardError:
-        causes = re.findall(r"\w+(?:Error|Exception): .*", _text_from(folder.server_log, logged))
+        causes = WORKER_ERROR.findall(
+            folder.server_log.read_bytes()[logged:].decode(errors="replace")
+        )
         # TorchServe covers a failed import with a search for a stock handler of that name.
-        own = [cause for cause in causes if not re.search(r"ts\.torch_handler|Interrupted", cause)]
+        own = [cause for cause in causes if "ts.torch_handler" not in cause]
         detail = f" ({own[0]})" if own else ""
         return FlowGuardError(f"{archive.path} {reason}{detail}. See {folder.server_log}.")
 
@@ -125,7 +128,3 @@ def _cpu_seconds(pid: int) -> float:
         return sum(psutil.Process(pid).cpu_times()[:2])
     except (psutil.Error, ValueError):
         return 0
-
-
-def _text_from(path: Path, offset: int) -> str:
-    return path.read_bytes()[offset:].decode(errors="replace")

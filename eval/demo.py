@@ -12,7 +12,7 @@ from flowguard.archiver.server import find_java, scratch_server
 from flowguard.archiver.swap import swap
 from flowguard.attacks.contract import REFUSED
 from flowguard.attacks.synthetic import FAMILIES, synthetic
-from flowguard.bundle import SHIPPED, Bundle
+from flowguard.bundle import SHIPPED, Bundle, shipped_folder
 from flowguard.clients.identity import Keys
 from flowguard.eval.client import Endpoint
 from flowguard.queries.datasets import Chunk, Dataset, open_data
@@ -25,7 +25,7 @@ A_FAMILY = 50
 
 def run_demo(data: Path | None = None) -> None:
     find_java()
-    bundle = Bundle.load(SHIPPED)
+    bundle = Bundle.load(shipped_folder())
     samples = [Path(str(resources.files("skimage")), "data", name) for name in PHOTOGRAPHS]
     first = next((open_data(data) if data else Dataset(samples, PHOTOGRAPHS)).chunks(bundle.schema))
     photographs = Chunk(first.ids[:MOST_PHOTOGRAPHS], first.queries[:MOST_PHOTOGRAPHS])

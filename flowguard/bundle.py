@@ -59,7 +59,7 @@ class Bundle:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Bundle":
         """Open a bundle's folder, or the shipped bundle by the name "cifar10"."""
-        folder = locate(path)
+        folder = _locate(path)
         manifest = _read_manifest(folder)
         return cls(
             manifest.query,
@@ -136,11 +136,19 @@ class Bundle:
             (folder / name).unlink()
 
 
-def locate(path: str | os.PathLike[str]) -> Path:
-    """The folder that a bundle's name stands for."""
-    if path == SHIPPED:
-        return Path(str(resources.files("flowguard.model_store"))) / SHIPPED
-    return Path(path)
+def shipped_folder() -> Path:
+    return Path(str(resources.files("flowguard.model_store")), SHIPPED)
+
+
+def _locate(path: str | os.PathLike[str]) -> Path:
+    if path != SHIPPED:
+        return Path(path)
+    if Path(SHIPPED, MANIFEST).is_file() and not shipped_folder().samefile(SHIPPED):
+        raise FlowGuardError(
+            f"{SHIPPED} names both the shipped bundle and a folder here. "
+            f"Write ./{SHIPPED} for the folder, or {shipped_folder()} for the shipped one."
+        )
+    return shipped_folder()
 
 
 def existing_bundle(folder: Path, victim: Section | None) -> Bundle | None:

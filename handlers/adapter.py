@@ -75,7 +75,7 @@ def _request(context: Context, index: int, fields: dict[str, Any]) -> Request:
     headers = {name: value for name, value in pairs if isinstance(value, str)}
     # URL parameters and a form's plain text arrive as fields too, but with no content type.
     typed = {name for name, value in pairs if isinstance(value, dict) and value["content-type"]}
-    content = {name: value for name, value in fields.items() if name in typed}
+    content = {name: value for name, value in fields.items() if name in typed | {"body"}}
     return Request(context.get_request_id(index), headers, content or fields)
 
 

@@ -9,14 +9,16 @@ from flowguard.flow.velocity import ROUNDING_VARIANCE, Velocity, centred
 from flowguard.training import Run
 
 BATCH = 64
-MOMENT_IMAGES = 8192
+# The closed form is fitted to 8,192 images of 32 pixels, or as many larger ones as take that room.
+MOMENT_VALUES = 8192 * 3 * 32 * 32
 
 
 def train_flow(images: Tensor, run: Run, *, steps: int, width: int) -> Velocity:
     """Minimise |v(x_t, t) - (x_1 - x_0)|^2 on canonical `images`."""
     _, channels, rows, columns = images.shape
     flow = run.build(lambda: Velocity((channels, rows, columns), width))
-    sample = torch.randperm(len(images), generator=run.generator("moments"))[:MOMENT_IMAGES]
+    sample = torch.randperm(len(images), generator=run.generator("moments"))
+    sample = sample[: max(BATCH, MOMENT_VALUES // images[0].numel())]
     coefficients = flow.spectrum(centred(images[sample]).to(run.device))
     flow.mean.copy_(coefficients.mean(0))
     flow.variance.copy_(coefficients.var(0, correction=0) + ROUNDING_VARIANCE)

@@ -97,12 +97,12 @@ def _read_pixels(value: object, schema: ImageSchema) -> np.ndarray:
     hint = "An image in JSON is base64 text, or rows of pixels of equal length."
     if not isinstance(value, list):
         raise RequestError(hint)
-    # Counting as integers keeps one long string from making every cell that long.
     try:
+        # As text, one long string would make every cell that long.
         cells = np.array(value, dtype=object)
         if set(map(type, cells.ravel())) != {int}:
             raise RequestError(f"{hint} Pixels must be integers from 0 to 255.")
-        images = as_images(cells.astype(np.int64))
+        images = as_images((cells[..., None] if cells.ndim == 2 else cells).astype(np.int64))
     except (ValueError, OverflowError) as error:
         raise RequestError(f"{hint} Pixels must be integers from 0 to 255.") from error
     if len(images) != 1:

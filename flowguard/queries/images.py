@@ -99,7 +99,12 @@ def as_images(array: np.ndarray) -> np.ndarray:
     Three dimensions are one image when the last could be channels, and grey images otherwise.
     """
     shape = array.shape
-    if array.ndim == 2 or (array.ndim == 3 and shape[2] not in (1, 3, 4)):
+    if array.ndim == 3 and shape[2] not in (1, 3, 4):
+        if shape[0] == 3:
+            raise RequestError(
+                f"Shape {shape} could be three grey images or one with its channels first. "
+                "Give shape (n, height, width, channels)."
+            )
         array = array[..., None]
     if array.ndim == 3:
         array = array[None]

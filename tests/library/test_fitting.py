@@ -127,6 +127,14 @@ def test_saving_never_replaces_other_things(bundle, tmp_path):
         bundle.save(tmp_path / "other")
 
 
+def test_a_folder_named_like_the_shipped_bundle_is_not_passed_over(bundle, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bundle.save("cifar10")
+    with pytest.raises(FlowGuardError, match="names both"):
+        Bundle.load("cifar10")
+    assert Bundle.load("./cifar10") == bundle
+
+
 def edit_manifest(folder, **changes):
     path = folder / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -107,6 +107,8 @@ def claiming(width, height):
         ([[10**30]], RequestError, "0 to 255"),
         ([[256]], RequestError, "outside"),
         ([PHOTO.tolist()] * 2, RequestError, "instances"),
+        (npy(PIXELS), RequestError, "channels first"),
+        (npy(PHOTO.reshape(1, -1)), RequestError, "height, width, channels"),
         (npy(PHOTO / 255), RequestError, "float64"),
         (npy(np.array([print])), RequestError, "pickled"),
         (npy(PHOTO)[:-1], RequestError, "damaged"),

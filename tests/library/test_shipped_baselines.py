@@ -6,7 +6,7 @@ import torch
 from support import canonical
 
 from flowguard import Bundle, Guard
-from flowguard.bundle import locate
+from flowguard.bundle import shipped_folder
 from flowguard.defenses.contract import Batch
 from flowguard.defenses.sketch import sketched
 
@@ -23,7 +23,7 @@ def queries(real_data):
 
 def test_the_bundle_is_small_and_complete(shipped):
     assert shipped.sections.keys() == {"flowguard", "flowguard-ode", "prada", "fdinet"}
-    assert sum(path.stat().st_size for path in locate("cifar10").iterdir()) < 50e6
+    assert sum(path.stat().st_size for path in shipped_folder().iterdir()) < 50e6
 
 
 @pytest.mark.parametrize("name", ["prada", "fdinet"])

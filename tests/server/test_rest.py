@@ -142,6 +142,8 @@ def test_grpc_carries_the_verdict_in_the_body(server):
             "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions"
         )
         reply = call(message, timeout=30, metadata=[("authorization", f"Bearer {server.token}")])
+        with pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
+            call(message, timeout=30)
     assert b"query_rejected" in reply
     assert b"label" not in reply
 

@@ -18,6 +18,7 @@ from flowguard.attacks.contract import REFUSED
 from flowguard.attacks.synthetic import FAMILIES, synthetic
 from flowguard.defenses.calibration import on_target
 from flowguard.eval.client import Endpoint
+from flowguard.eval.evaluate import evaluate
 from flowguard.victims.victim import bare_network
 
 ROOT = Path(__file__).parents[2]
@@ -91,3 +92,11 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         < done.stdout.index("\nfdinet\n")
         < done.stdout.index("\nflowguard\n")
     )
+
+
+def test_the_quick_scenario(real_data, tmp_path):
+    result = evaluate("quick", "cifar10", real_data, tmp_path)
+    cells = [cell for cell in result["detection"]["cells"] if cell["phase"] == "all"]
+    assert {cell["variant"] for cell in cells} == {"flowguard", "flowguard-ode", "prada", "fdinet"}
+    assert all(cell["tpr"]["mean"] >= 0.99 for cell in cells if cell["variant"] == "flowguard")
+    assert len(result["theft"]) == 2 * 5
