@@ -31,6 +31,11 @@ def blurred(count: int, shape: Shape, run: Run) -> Tensor:
     return functional.conv2d(padded, kernel, groups=shape[0])
 
 
+def grey(count: int, shape: Shape, run: Run) -> Tensor:
+    """The generator's output without its colour, as DisGUIDE sends every eighth image."""
+    return generator(count, shape, run).mean(1, keepdim=True).expand(count, *shape)
+
+
 def upsampled(count: int, shape: Shape, run: Run) -> Tensor:
     """Noise of a quarter of the size, scaled up."""
     small = noise(count, (shape[0], max(2, shape[1] // 4), max(2, shape[2] // 4)), run)
@@ -52,7 +57,7 @@ def ramps(count: int, shape: Shape, run: Run) -> Tensor:
 
 
 FAMILIES: dict[str, Callable[[int, Shape, Run], Tensor]] = {
-    family.__name__: family for family in (noise, generator, blurred, upsampled, flat, ramps)
+    family.__name__: family for family in (noise, generator, blurred, grey, upsampled, flat, ramps)
 }
 
 

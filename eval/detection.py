@@ -42,7 +42,7 @@ def detection_results(lab: Lab, plan: Detection) -> Row:
     }
     return {
         "cells": [cell for key, runs in replays.items() for cell in _cells(lab, plan, *key, runs)],
-        "variants": {name: _overview(name, replays, plan.clients[0]) for name in scenario.variants},
+        "variants": {name: _overview(name, replays, plan) for name in scenario.variants},
         "samples": {
             attack: {
                 phase: _strip(streams[0][attack][rows][-SAMPLES:])
@@ -60,7 +60,7 @@ def _phases(plan: Detection) -> dict[str, slice]:
 
 def _streams(lab: Lab, plan: Detection, seed: int) -> dict[str, Tensor]:
     order = np.random.default_rng(seed).permutation(len(lab.traffic.queries))
-    streams = {BENIGN: lab.traffic.queries[order[: lab.scenario.benign]]}
+    streams = {BENIGN: lab.traffic.queries[order[: plan.benign or lab.scenario.benign]]}
     for attack in lab.scenario.budgets:
         run = recorded_stream(lab, attack, seed)
         skips = np.linspace(0, len(run) - plan.queries, len(plan.phases)).astype(int)
@@ -103,12 +103,13 @@ def _cells(lab: Lab, plan: Detection, name: str, clients: int, runs: Replays) ->
                 )
 
 
-def _overview(name: str, replays: dict[tuple[str, int], Replays], fewest: int) -> Row:
+def _overview(name: str, replays: dict[tuple[str, int], Replays], plan: Detection) -> Row:
     """Curves and latency at the first number of clients, and the verdicts that others change."""
 
     def pooled(runs: Replays, key: str) -> dict[str, np.ndarray]:
         return {stream: np.concatenate([run[stream][key] for run in runs]) for stream in runs[0]}
 
+    fewest = plan.clients[0]
     first = replays[name, fewest]
     scores, verdicts = pooled(first, "score"), pooled(first, "refused")
     changed = [
@@ -124,6 +125,7 @@ def _overview(name: str, replays: dict[tuple[str, int], Replays], fewest: int) -
         "latency_ms": {
             stream: (1000 * np.percentile(seconds, [50, 99])).round(2).tolist()
             for stream, seconds in pooled(first, "seconds").items()
+            if plan.latency
         },
         "roc": {s: metrics.roc_points(scores[BENIGN], scores[s]) for s in scores if s != BENIGN},
         "histogram": metrics.histograms(scores),

@@ -34,6 +34,8 @@ class Detection(Part):
     """Replay `queries` of each unguarded run, in equal windows from its start to its end."""
 
     queries: PositiveInt
+    benign: PositiveInt | None = None
+    latency: bool = True
     phases: tuple[str, ...] = Field(("all",), min_length=1)
     clients: tuple[PositiveInt, ...] = Field(min_length=1)
     batch: int = Field(64, ge=1, le=1024)

@@ -44,7 +44,9 @@ def tables(result: Result) -> dict[str, Table]:
         if any(variant["paper_rate"] for variant in result["scenario"]["variants"].values()):
             found["paper"] = _beside_the_paper(result)
         found |= {f"{rate:g}": _at_rate(result, rate) for rate in result["scenario"]["rates"]}
-        found["latency"] = _latency(result)
+        found["identities"] = _identities(result)
+        if result["scenario"]["detection"]["latency"]:
+            found["latency"] = _latency(result)
     if result["theft"]:
         found["theft"] = _theft(result)
     return found
@@ -113,24 +115,20 @@ def _latency(result: Result) -> Table:
     plan, variants = result["scenario"]["detection"], result["detection"]["variants"]
     streams = ["benign", *result["scenario"]["budgets"]]
     rows = [
-        [
-            name,
-            *("{:.1f} / {:.1f}".format(*each["latency_ms"][stream]) for stream in streams),
-            "not tried"
-            if (changed := each["verdicts_changed_by_clients"]) is None
-            else f"{changed:,}",
-        ]
+        [name, *("{:.1f} / {:.1f}".format(*each["latency_ms"][stream]) for stream in streams)]
         for name, each in variants.items()
-    ]
-    header = [
-        "Defense",
-        *(f"{s}, p50 / p99 ms" for s in streams),
-        "Verdicts changed by more clients",
     ]
     title = (
         f"Latency of a request (queries: up to {plan['batch']}; connections: {plan['connections']})"
     )
-    return Table(title, header, rows)
+    return Table(title, ["Defense", *(f"{stream}, p50 / p99 ms" for stream in streams)], rows)
+
+
+def _identities(result: Result) -> Table:
+    variants = result["detection"]["variants"].items()
+    changed = ((name, each["verdicts_changed_by_clients"]) for name, each in variants)
+    rows = [[name, f"{count:,}"] for name, count in changed if count is not None]
+    return Table("What more identities change", ["Defense", "Most verdicts changed"], rows)
 
 
 def _theft(result: Result) -> Table:

@@ -11,13 +11,15 @@ from torch import Tensor
 
 from flowguard.defenses.contract import Batch
 from flowguard.defenses.material import Material
-from flowguard.defenses.mixture import fit_mixture, log_density
+from flowguard.defenses.mixture import fit_mixture, surprise
 from flowguard.defenses.on_flow import FlowDefense, FlowSettings
 from flowguard.flow.velocity import ROUNDING_VARIANCE, Velocity, centred
 from flowguard.queries.copies import honest_copies
 from flowguard.section import prefixed, under
 
 MIXTURE_ROWS = 45_000
+# Brightness gets one Gaussian: more components let more synthetic texture through.
+MOST_COMPONENTS = {"whole": 24, "brightness": 1}
 
 
 class ProfileSettings(FlowSettings):
@@ -31,21 +33,30 @@ class ProfileSettings(FlowSettings):
 
 
 def profile(flow: Velocity, queries: Tensor, x_0: Tensor, settings: ProfileSettings) -> Tensor:
-    """Log energies of the query, the flow's error and the U-Net's output, by colour and band.
+    """Log energies of the query, the U-Net's output and the flow's error, by colour and band.
 
-    `x_0` is one fixed draw of noise, as coefficients. Shape (n, signals * channels * bands).
+    `x_0` is one fixed draw of noise, as coefficients. Shape (n, channels, signals, bands).
     """
     x_1 = flow.spectrum(centred(queries))
     signals = [x_1]
     if settings.network:
         parts = flow.parts(torch.lerp(x_0, x_1, settings.time), torch.tensor([settings.time]))
-        signals += [parts.gaussian + parts.learned - (x_1 - x_0), parts.learned]
-    energies = flow.spectrum.energies(torch.stack(signals, dim=1))
-    return (energies + ROUNDING_VARIANCE).log().flatten(1)
+        signals += [parts.learned, parts.gaussian + parts.learned - (x_1 - x_0)]
+    energies = flow.spectrum.energies(torch.stack(signals, dim=2))
+    return (energies + ROUNDING_VARIANCE).log()
+
+
+def views(profiles: Tensor) -> dict[str, Tensor]:
+    """The whole profile, and the brightness of the query and the U-Net's output alone.
+
+    A grey image matches the grey photographs exactly in two colours of three. That makes its
+    whole profile very likely, however odd its brightness is.
+    """
+    return {"whole": profiles.flatten(1), "brightness": profiles[:, 0, :2].flatten(1)}
 
 
 class Profile(FlowDefense):
-    """The score is -log density of the profile under a mixture fitted to legitimate queries."""
+    """The score is the higher surprise of two mixtures fitted to legitimate queries' profiles."""
 
     name = "flowguard"
     settings_class = ProfileSettings
@@ -59,13 +70,14 @@ class Profile(FlowDefense):
         batches = material.batches(material.sample(material.queries, MIXTURE_ROWS), "Profiling")
         # Without re-encoded copies, an honest client's JPEG would look synthetic.
         rows = [profile(flow, honest_copies(b.queries, rng), x_0, settings) for b in batches]
-        mixture = fit_mixture(torch.cat(rows), run.seed)
-        return {"noise": x_0} | prefixed("mixture", mixture) | prefixed("flow", flow.state_dict())
-
-    def prepare(self) -> None:
-        super().prepare()
-        self.mixture = under("mixture", self.tensors)
+        tensors = {"noise": x_0} | prefixed("flow", flow.state_dict())
+        for name, view in views(torch.cat(rows)).items():
+            tensors |= prefixed(name, fit_mixture(view, MOST_COMPONENTS[name], run.seed))
+        return tensors
 
     def observe(self, batch: Batch) -> Tensor:
         rows = profile(self.flow, batch.queries, self.tensors["noise"], self.settings)
-        return -log_density(self.mixture, rows)
+        surprises = [
+            surprise(under(name, self.tensors), view) for name, view in views(rows).items()
+        ]
+        return torch.maximum(*surprises)
