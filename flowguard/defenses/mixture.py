@@ -35,7 +35,7 @@ def fit_mixture(rows: Tensor, most: int, seed: int) -> dict[str, Tensor]:
 
 def surprise(mixture: dict[str, Tensor], rows: Tensor) -> Tensor:
     """-log density, scaled to 0 at the fitted rows' median and 1 at their 99th percentile."""
-    median, rare = mixture["landmarks"]
+    median, rare = mixture["landmarks"].unbind()
     return (-_log_density(mixture, rows) - median) / (rare - median).clamp(min=1)
 
 
