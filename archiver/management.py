@@ -1,7 +1,9 @@
 """TorchServe's management API, as far as FlowGuard uses it."""
 
+import json
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import requests
@@ -11,17 +13,32 @@ from flowguard.errors import FlowGuardError
 
 POLL_SECONDS = 0.1
 TIMEOUT_SECONDS = 30
+HINTS = {405: " Start it with --enable-model-api, and name its management port."}
 
 Description = dict[str, Any]
 
 
 class Management:
-    def __init__(self, workdir: Workdir) -> None:
-        self.url = f"http://{HOST}:{workdir.running().port + 1}"
+    def __init__(self, url: str, token: str | None) -> None:
+        self.url = url.rstrip("/")
         self._session = requests.Session()
         # A proxy from the environment must not see the token.
         self._session.trust_env = False
-        self._session.headers["Authorization"] = f"Bearer {workdir.token('management')}"
+        if token:
+            self._session.headers["Authorization"] = f"Bearer {token}"
+
+    @classmethod
+    def of(cls, workdir: Workdir) -> "Management":
+        return cls(f"http://{HOST}:{workdir.running().port + 1}", workdir.token("management"))
+
+    @classmethod
+    def at(cls, url: str, token_file: Path | None) -> "Management":
+        """The file is TorchServe's key_file.json, or holds the management token alone."""
+        text = token_file.read_text("utf-8-sig").strip() if token_file else ""
+        try:
+            return cls(url, json.loads(text)["management"]["key"] if text[:1] == "{" else text)
+        except (ValueError, KeyError, TypeError) as error:
+            raise FlowGuardError(f"{token_file} holds no management token.") from error
 
     def versions(self, model: str) -> list[Description]:
         """Every registered version; none if the model is unknown."""
@@ -37,6 +54,9 @@ class Management:
         if self._call("POST", "models", url=file, synchronous="false") is None:
             raise FlowGuardError(f"TorchServe cannot find {file} in its model store.")
 
+    def scale(self, model: str, version: str, workers: int) -> None:
+        self._call("PUT", f"models/{model}/{version}", min_worker=str(workers))
+
     def set_default(self, model: str, version: str) -> None:
         self._call("PUT", f"models/{model}/{version}/set-default")
 
@@ -46,14 +66,19 @@ class Management:
     def _call(self, method: str, path: str, **params: str) -> Any:
         try:
             url = f"{self.url}/{path}"
-            response = self._session.request(method, url, params=params, timeout=TIMEOUT_SECONDS)
+            response = self._session.request(
+                method, url, params=params, timeout=TIMEOUT_SECONDS, allow_redirects=False
+            )
             body = response.json()
         except requests.RequestException as error:
             raise FlowGuardError(f"TorchServe does not answer at {self.url}.") from error
         if response.status_code == 404:
             return None
         if not response.ok:
-            raise FlowGuardError(f"TorchServe refused {method} /{path}: {body.get('message')}")
+            hint = HINTS.get(response.status_code, "")
+            raise FlowGuardError(
+                f"TorchServe refused {method} /{path}: {body.get('message')}{hint}"
+            )
         return body
 
 

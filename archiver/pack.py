@@ -1,23 +1,16 @@
-"""Bundle -> .mar. The same bundle, options and code always give the same bytes."""
+"""Bundle -> .mar."""
 
-import hashlib
-import json
 import os
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib import resources
 from pathlib import Path
 
-from flowguard.archiver.archive import MANIFEST, MODEL_NAME
+from flowguard.archiver.writing import Serving, check_name, guard_files, write_archive
 from flowguard.bundle import Bundle
 from flowguard.errors import FlowGuardError
-from flowguard.files import replacing
-from flowguard.guard import check_policy
+from flowguard.policy import UNCHOSEN, Policy, listed
 
-FORMAT = 1
-CONFIG = "model-config.yaml"
-PACKAGES = ("", ".clients", ".defenses", ".flow", ".handlers", ".queries", ".serving", ".victims")
+ENTRY_FILES = ("flowguard", "flowguard-ode", "prada", "fdinet", "none")
 RESPONSE_TIMEOUT = 600
 
 
@@ -26,66 +19,39 @@ def pack(
     defense: str = "flowguard",
     *,
     name: str,
-    on_flag: str = "reject",
+    on_flag: str | None = None,
+    benign: Sequence[str] = (),
     out: str | os.PathLike[str] = "model_store",
     workers: int = 2,
+    batch: int | None = None,
+    delay: int = 1,
+    int8: bool = True,
     settings: Mapping[str, object] | None = None,
 ) -> Path:
-    """Write an archive with the victim, one defense and the serving code; return its path."""
-    check_policy(on_flag)
-    if not MODEL_NAME.fullmatch(name):
-        raise FlowGuardError(
-            f"{name!r} cannot name a model. Give --name 1 to 64 letters, digits and _ . -, "
-            'starting with a letter or digit and not with "token".'
-        )
+    """Write an archive with the victim, one defense and the serving code; return its path.
+
+    Images are packed with `reject` unless told otherwise. Records have no default policy.
+    The victim runs in `int8` only if its last calibration found that this changes no label.
+    """
+    check_name(name)
     bundle = Bundle.of(bundle)
+    if not bundle.victim_section:
+        raise FlowGuardError(
+            "The bundle has no victim. Use `flowguard wrap`, or fit with --victim."
+        )
+    if on_flag is None and bundle.schema.kind == "records" and defense != "none":
+        raise FlowGuardError(UNCHOSEN.format(classes=listed(bundle.classes)))
+    Policy.parse(on_flag := on_flag or "reject", bundle.classes, benign)
+    bundle = bundle if int8 else replace(bundle, int8=None)
     chosen = bundle.defense(defense, **(settings or {}))
-    sections = {
-        key: replace(section, settings=chosen.settings.model_dump())
-        for key, section in bundle.sections.items()
-        if key == defense
-    }
-    config = {
-        "minWorkers": workers,
-        "maxWorkers": workers,
-        "batchSize": chosen.requests_a_batch,
-        # TorchServe reads 0 as 100 ms.
-        "maxBatchDelay": 1,
+    config = Serving(workers, batch or chosen.requests_a_batch, delay).config() | {
         "responseTimeout": RESPONSE_TIMEOUT,
-        "flowguard": {"on_flag": on_flag},
+        "flowguard": {"defense": defense, "on_flag": on_flag, "benign": list(benign)},
     }
-    stored = replace(bundle, sections=sections, seen=None).files()
-    files = {f"bundle/{file}": content for file, content in stored.items()}
-    files |= _code() | {CONFIG: json.dumps(config, indent=2).encode()}
+    entry = defense.replace("-", "_") if defense in ENTRY_FILES else "other"
     model = {
         "modelName": name,
-        "handler": f"flowguard.handlers.{defense.replace('-', '_')}",
-        "configFile": CONFIG,
+        "handler": f"flowguard.handlers.{entry}",
+        "configFile": "model-config.yaml",
     }
-    digests = {file: hashlib.sha256(content).hexdigest() for file, content in files.items()}
-    version = hashlib.sha256(json.dumps([model, digests], sort_keys=True).encode()).hexdigest()[:12]
-    manifest = {
-        "runtime": "python",
-        # TorchServe warns without a date, and a true one would differ from build to build.
-        "createdOn": "01/01/1980 00:00:00",
-        "archiverVersion": "0.12.0",
-        "model": model | {"modelVersion": version},
-        "flowguard": {"format": FORMAT, "defense": defense, "identity": chosen.needs_identity},
-    }
-    files[MANIFEST] = json.dumps(manifest, indent=2).encode()
-    path = Path(out, f"{name}-{defense}-{version}.mar")
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        for file in sorted(files):
-            entry = zipfile.ZipInfo(file)
-            entry.external_attr = 0o644 << 16
-            archive.writestr(entry, files[file])
-    return path
-
-
-def _code() -> dict[str, bytes]:
-    return {
-        f"flowguard{package.replace('.', '/')}/{file.name}": file.read_bytes()
-        for package in PACKAGES
-        for file in resources.files(f"flowguard{package}").iterdir()
-        if file.name.endswith(".py")
-    }
+    return write_archive(guard_files(bundle, chosen, "bundle"), model, config, chosen, out)

@@ -14,12 +14,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib import resources
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from flowguard.archiver.archive import Archive
 from flowguard.archiver.management import Management, wait_until
+from flowguard.archiver.resume import resumed
 from flowguard.archiver.swap import DEADLINE_SECONDS, swap
-from flowguard.archiver.workdir import HOST, Running, Workdir
+from flowguard.archiver.workdir import HOST, Running, Workdir, alone
 from flowguard.errors import FlowGuardError
 from flowguard.serving.settings import FILE, VARIABLE, load_settings, settings_path
 
@@ -34,23 +36,25 @@ class Server:
     workdir: Workdir
     port: int
     process: "subprocess.Popen[bytes]"
+    archives: list[Archive]
+    host: str
 
     @property
     def token(self) -> str:
         return self.workdir.token("inference")
 
     def url(self, model: str) -> str:
-        return f"http://{HOST}:{self.port}/predictions/{model}"
+        return f"http://{self.host}:{self.port}/predictions/{model}"
 
 
 @contextmanager
 def scratch_server(archive: Path) -> Iterator[Server]:
     """A server for staged attacks, which never touches the operator's own log or client state."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        serve([archive], folder, settings=Path(folder, FILE)) as server,
-    ):
-        yield server
+    with tempfile.TemporaryDirectory() as folder:
+        # Scores are read back by their place in the log, so it must not rotate.
+        (settings := Path(folder, FILE)).write_text("log_megabytes = 1e9\n")
+        with serve([archive], folder, settings=settings) as server:
+            yield server
 
 
 @contextmanager
@@ -59,20 +63,25 @@ def serve(
     workdir: str | Path,
     port: int | None = None,
     settings: Path | None = None,
+    *,
+    fresh: bool = False,
+    gateway: str | None = None,
 ) -> Iterator[Server]:
-    """Serve the archives on loopback, on five ports from `port`, or on any free five."""
+    """Serve the archives on loopback, on five ports from `port`, or on any free five.
+
+    What was swapped in before a restart comes back, unless `fresh`. `gateway` is a private address
+    for the inference port, which then asks for no token.
+    """
     java, folder = find_java(), Workdir(workdir)
-    names = [Archive.open(path).model for path in archives]
-    if len(set(names)) < len(names):
-        raise FlowGuardError(
-            "Two archives hold a model of the same name. Pack one with another --name."
-        )
     port = free_ports() if port is None else port
     folder.path.mkdir(0o700, parents=True, exist_ok=True)
-    with folder.alone("serve"), ExitStack() as stack:
+    with alone(folder.path, "serve"), ExitStack() as stack:
         _check_ports(port)
         settings = settings.resolve() if settings else settings_path(folder.path)
+        if gateway:
+            _check_private(gateway)
         load_settings(settings)
+        paths = resumed(folder, archives, fresh)
         if not settings.exists():
             settings.write_text(
                 "# FlowGuard's runtime settings. Every key has a working default.\n"
@@ -81,16 +90,17 @@ def serve(
         stack.callback(folder.tidy)
         # Workers' sockets go here, and a socket's path must be short.
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="flowguard-"))
-        process = _launch(java, folder, port, scratch, settings)
+        process = _launch(java, folder, port, scratch, settings, gateway)
         stack.callback(_stop, process)
-        folder.running_file.write_text(json.dumps(asdict(Running(port, str(settings)))))
+        folder.running_file.write_text(
+            json.dumps(asdict(Running(port, str(settings), not gateway)))
+        )
         if not wait_until(lambda: _answers(folder, process), time.monotonic() + DEADLINE_SECONDS):
             raise FlowGuardError(
                 f"TorchServe did not start in time. See {folder.server_log.parent}."
             )
-        for path in archives:
-            swap(path, folder.path, yes=True)
-        yield Server(folder, port, process)
+        served = [swap(path, folder.path, yes=True) for path in paths]
+        yield Server(folder, port, process, served, gateway or HOST)
 
 
 def find_java() -> str:
@@ -115,6 +125,16 @@ def free_ports() -> int:
     raise FlowGuardError("No five ports in a row are free.")
 
 
+def _check_private(text: str) -> None:
+    with suppress(ValueError):
+        if (address := IPv4Address(text)).is_private and not address.is_unspecified:
+            return
+    raise FlowGuardError(
+        f"Behind a gateway the port asks for no token, so {text!r} must be one private IPv4 "
+        "address of this machine, such as 10.0.0.11 or 127.0.0.1."
+    )
+
+
 def _check_ports(first: int) -> None:
     for port in range(first, first + PORTS):
         try:
@@ -127,10 +147,10 @@ def _check_ports(first: int) -> None:
 
 
 def _launch(
-    java: str, folder: Workdir, port: int, scratch: str, settings: Path
+    java: str, folder: Workdir, port: int, scratch: str, settings: Path, gateway: str | None
 ) -> "subprocess.Popen[bytes]":
     properties = {
-        "inference_address": f"http://{HOST}:{port}",
+        "inference_address": f"http://{gateway or HOST}:{port}",
         "management_address": f"http://{HOST}:{port + 1}",
         "metrics_address": f"http://{HOST}:{port + 2}",
         "grpc_inference_address": HOST,
@@ -138,11 +158,13 @@ def _launch(
         "grpc_management_address": HOST,
         "grpc_management_port": port + 4,
         "token_expiration_min": CENTURY_MINUTES,
+        "disable_token_authorization": str(bool(gateway)).lower(),
         "enable_model_api": "true",
         # No URL matches, so only files in the model store can be registered.
         "allowed_urls": "none",
         "job_queue_size": 1000,
         "metrics_mode": "prometheus",
+        "model_metrics_auto_detect": "true",
         "disable_system_metrics": "true",
     }
     config = folder.path / "config.properties"
@@ -187,8 +209,8 @@ def _answers(folder: Workdir, process: "subprocess.Popen[bytes]") -> bool:
             f"See {folder.server_log.parent}."
         )
     try:
-        Management(folder).versions("any")
-    except (FlowGuardError, ValueError):  # The key file may be half written.
+        Management.of(folder).versions("any")
+    except (FlowGuardError, ValueError, OSError):  # The key file may be unwritten, or half so.
         return False
     return True
 

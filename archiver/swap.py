@@ -5,24 +5,46 @@ import re
 import shutil
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from flowguard.archiver.archive import Archive
 from flowguard.archiver.management import Description, Management, wait_until
-from flowguard.archiver.workdir import Workdir
+from flowguard.archiver.resume import remember
+from flowguard.archiver.workdir import Workdir, alone, copy_in
 from flowguard.errors import FlowGuardError
 from flowguard.files import replacing
 
 DEADLINE_SECONDS = 120.0
 QUIET_SECONDS = 1.0
+# With no sight of the workers, an empty queue must last longer than any likely batch.
+BLIND_SECONDS = 10.0
 WORKER_ERROR = re.compile(r"-stdout [\w.]*?(\w+Error: .*)")
+
+
+@dataclass(frozen=True)
+class Site:
+    """A running TorchServe: its management API, its model store, and its workdir if it is ours."""
+
+    api: Management
+    models: Path
+    workdir: Workdir | None = None
+
+    @classmethod
+    def at(
+        cls, url: str, model_store: str | os.PathLike[str], token_file: Path | None = None
+    ) -> "Site":
+        """A server that `serve` did not start."""
+        if not Path(model_store).is_dir():
+            raise FlowGuardError(f"The model store {model_store} is not a folder.")
+        return cls(Management.at(url, token_file), Path(model_store))
 
 
 def swap(
     path: str | os.PathLike[str],
-    workdir: str | Path,
+    workdir: str | Path | Site,
     *,
     yes: bool = False,
     deadline: float = DEADLINE_SECONDS,
@@ -32,12 +54,17 @@ def swap(
     `yes` consents to an unguarded model, or to locking out clients without keys. `deadline` is
     the seconds that the new version has to start, and then that the old one has to finish its work.
     """
-    archive, folder = Archive.open(path), Workdir(workdir)
-    api = Management(folder)
-    with folder.alone("swap"):
+    archive, site = Archive.open(path), workdir
+    if not isinstance(site, Site):
+        folder = Workdir(site)
+        site = Site(Management.of(folder), folder.models, folder)
+    api = site.api
+    with alone(site.workdir.path if site.workdir else site.models, "swap"):
         if not yes:
-            _check_consent(archive, api.version(archive.model), folder)
-        _start(archive, api, folder, deadline)
+            _check_consent(archive, api.version(archive.model), site)
+        _start(archive, site, deadline)
+        if site.workdir:
+            remember(site.workdir, archive)
         api.set_default(archive.model, archive.version)
         for old in api.versions(archive.model):
             if old["modelVersion"] != archive.version:
@@ -46,69 +73,70 @@ def swap(
                 finally:
                     # Until it is unregistered, a version answers at its own URL.
                     api.unregister(archive.model, old["modelVersion"])
-                    folder.copy_of(archive.model, old["modelVersion"]).unlink(missing_ok=True)
+                    if site.workdir:
+                        copy_in(site.models, archive.model, old["modelVersion"]).unlink(True)
     return archive
 
 
-def _check_consent(new: Archive, serving: Description | None, folder: Workdir) -> None:
-    old = Archive.open(folder.models / serving["modelUrl"]) if serving else None
+def _check_consent(new: Archive, serving: Description | None, site: Site) -> None:
+    file = site.models / serving["modelUrl"] if serving else None
+    old = Archive.open(file) if file and file.is_file() else None
     if new.defense in ("none", None) and not (old and old.defense in ("none", None)):
         raise FlowGuardError(f"This archive serves {new.model} unguarded. Add --yes to go ahead.")
-    if (
-        new.needs_identity
-        and old
-        and not old.needs_identity
-        and not folder.settings().identity_header
-    ):
+    gateway = site.workdir and site.workdir.settings().identity_header
+    if new.needs_identity and serving and not (old and old.needs_identity) and not gateway:
         raise FlowGuardError(
             f"{new.defense} answers 401 to every client without a key. Issue keys with "
             "`flowguard clients key`, then add --yes to go ahead."
         )
 
 
-def _start(archive: Archive, api: Management, folder: Workdir, deadline: float) -> None:
-    model, version = archive.model, archive.version
-    stored, until = folder.copy_of(model, version), time.monotonic() + deadline
-    new = api.version(model, version) is None
-    logged = folder.server_log.stat().st_size
+def _start(archive: Archive, site: Site, deadline: float) -> None:
+    model, version, api = archive.model, archive.version, site.api
+    stored, until = copy_in(site.models, model, version), time.monotonic() + deadline
+    new, log = api.version(model, version) is None, site.workdir and site.workdir.server_log
+    logged = log.stat().st_size if log else 0
 
     def fault(reason: str) -> FlowGuardError:
-        causes = WORKER_ERROR.findall(
-            folder.server_log.read_bytes()[logged:].decode(errors="replace")
-        )
+        text = log.read_bytes()[logged:].decode(errors="replace") if log else ""
         # TorchServe covers a failed import with a search for a stock handler of that name.
-        own = [cause for cause in causes if "ts.torch_handler" not in cause]
+        own = [cause for cause in WORKER_ERROR.findall(text) if "ts.torch_handler" not in cause]
         detail = f" ({own[0]})" if own else ""
-        return FlowGuardError(f"{archive.path} {reason}{detail}. See {folder.server_log}.")
+        return FlowGuardError(f"{archive.path} {reason}{detail}. See {log or 'its model log'}.")
 
-    pids: set[int] = set()
+    pids: dict[object, int] = {}
 
     def ready() -> bool:
         state = api.version(model, version) or {"workers": [], "minWorkers": 1}
-        workers = state["workers"]
-        pids.update(worker["pid"] for worker in workers if worker["pid"] > 0)
-        if new and not all(map(psutil.pid_exists, pids)):
+        started = [worker for worker in state["workers"] if worker["pid"] > 0]
+        restarted = any(pids.setdefault(w["id"], w["pid"]) != w["pid"] for w in started)
+        if new and (restarted or (log and not all(map(psutil.pid_exists, pids.values())))):
             raise fault("failed to load")
-        return sum(worker["status"] == "READY" for worker in workers) >= max(1, state["minWorkers"])
+        count = sum(worker["status"] == "READY" for worker in state["workers"])
+        return count >= max(1, int(state["minWorkers"]))
 
     try:
         if new:
             with replacing(stored) as draft:
                 shutil.copyfile(archive.path, draft)
             api.register(stored.name)
+            # An archive with no configuration of its own starts no worker.
+            if not (api.version(model, version) or {}).get("minWorkers"):
+                api.scale(model, version, 1)
         if not wait_until(ready, until):
             raise fault(f"was not ready within {deadline:g} s")
     except BaseException:
         if new:
             with suppress(FlowGuardError):
                 api.unregister(model, version)
-            stored.unlink(missing_ok=True)
+            if archive.path != stored:
+                stored.unlink(missing_ok=True)
         raise
 
 
 def _drain(old: Description, api: Management, deadline: float) -> None:
     """Wait until the queue is empty and the workers rest: unregistering kills a running batch."""
-    last: tuple[list[float], float] = [], 0
+    last: tuple[list[float | None], float] = [], 0
 
     def quiet() -> bool:
         nonlocal last
@@ -118,13 +146,15 @@ def _drain(old: Description, api: Management, deadline: float) -> None:
         spent = [_cpu_seconds(worker["pid"]) for worker in state["workers"]]
         if spent != last[0] or not last[1] or state["jobQueueStatus"]["pendingRequests"]:
             last = spent, time.monotonic()
-        return time.monotonic() - last[1] >= QUIET_SECONDS
+        return time.monotonic() - last[1] >= (BLIND_SECONDS if None in spent else QUIET_SECONDS)
 
     wait_until(quiet, time.monotonic() + deadline)
 
 
-def _cpu_seconds(pid: int) -> float:
-    try:
-        return sum(psutil.Process(pid).cpu_times()[:2])
-    except (psutil.Error, ValueError):
-        return 0
+def _cpu_seconds(pid: int) -> float | None:
+    """None if that worker is not on this machine."""
+    with suppress(psutil.Error, ValueError):
+        process = psutil.Process(pid)
+        if any("model_service_worker" in part for part in process.cmdline()):
+            return sum(process.cpu_times()[:2])
+    return None

@@ -21,6 +21,7 @@ class Running:
 
     port: int
     settings: str
+    tokens: bool = True
 
 
 class Workdir:
@@ -31,17 +32,13 @@ class Workdir:
         self.key_file = self.path / "key_file.json"
         self.running_file = self.path / "server.json"
 
-    def copy_of(self, model: str, version: str) -> Path:
-        """Where `swap` keeps its own copy of an archive while that is in service."""
-        return self.models / f"{COPY_PREFIX}{model}-{version}.mar"
-
     def tidy(self) -> None:
-        """Remove what only a running server needs. Logs, client state and the secret stay."""
-        for path in (self.running_file, self.key_file, *self.models.glob(f"{COPY_PREFIX}*.mar")):
+        """Remove what only a running server needs. Logs, client state and archives stay."""
+        for path in (self.running_file, self.key_file):
             path.unlink(missing_ok=True)
 
     def running(self) -> Running:
-        if not (self.running_file.is_file() and self.key_file.is_file()):
+        if not self.running_file.is_file():
             raise FlowGuardError(
                 f"No server runs in {self.path}. Name the --workdir of `flowguard serve`."
             )
@@ -49,7 +46,7 @@ class Workdir:
 
     def settings(self) -> RuntimeSettings:
         """The running server's, or those that one would start with."""
-        serving = self.running_file.is_file() and self.key_file.is_file()
+        serving = self.running_file.is_file()
         return load_settings(Path(self.running().settings) if serving else settings_path(self.path))
 
     def store(self) -> Store:
@@ -63,17 +60,23 @@ class Workdir:
         return settings.open_store()
 
     def token(self, api: str) -> str:
-        """TorchServe's token for "inference" or "management"."""
+        """TorchServe's token for "inference" or "management"; empty behind a gateway."""
+        if not self.running().tokens:
+            return ""
         return str(json.loads(self.key_file.read_bytes())[api]["key"])
 
-    @contextmanager
-    def alone(self, command: str) -> Iterator[None]:
-        """Keep a second `command` out of this folder. The lock ends with the process."""
-        with (self.path / f"{command}.lock").open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise FlowGuardError(
-                    f"Another `flowguard {command}` is using {self.path}."
-                ) from None
-            yield
+
+def copy_in(store: Path, model: str, version: str) -> Path:
+    """Where `swap` keeps its own copy of an archive while that is in service."""
+    return store / f"{COPY_PREFIX}{model}-{version}.mar"
+
+
+@contextmanager
+def alone(folder: Path, command: str) -> Iterator[None]:
+    """Keep a second `command` out of this folder. The lock ends with the process."""
+    with (folder / f"{command}.lock").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FlowGuardError(f"Another `flowguard {command}` is using {folder}.") from None
+        yield

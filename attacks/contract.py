@@ -2,102 +2,93 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from flowguard.attacks.networks import Generator, Shape
+from flowguard.attacks.cloning import retrained
+from flowguard.attacks.domains import Domain, Images, Rows
+from flowguard.attacks.networks import Shape, small_clone
 from flowguard.attacks.replay import Replay
 from flowguard.errors import FlowGuardError
-from flowguard.flow.velocity import centred
+from flowguard.queries.records import RecordSchema
+from flowguard.queries.sources import Schema
 from flowguard.training import Run
 
 REFUSED = -1
+PRESETS = ("small", "published")
+MOST_KEPT = 1_000_000
 
-# uint8 queries, shape (n, channels, height, width) -> a class index or REFUSED for each.
+# Canonical queries -> a class index or REFUSED for each.
 Oracle = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Preset:
-    """The sizes and rates of one attack."""
+class Knowledge:
+    """What some thieves have besides the oracle: real queries, or a guard's signals to descend."""
 
-    batch: int
-    generator_widths: tuple[int, ...]
-    generator_rate: float
-    clone: Callable[[Shape, int], nn.Module]
-    clone_rate: float
-    replay_steps: int
-    replay_capacity: int
+    data: Tensor | None = None
+    signals: Callable[[Tensor], dict[str, Tensor]] | None = None
 
 
 class Attack(ABC):
-    """A generator, one or more clones, and a budget that counts refused queries too."""
+    """A budget that counts refused queries too, the answers so far, and one or more clones.
+
+    `needs` names the Knowledge that it takes: "traffic", "photographs", "own-guard" or "weights".
+    """
 
     name: ClassVar[str]
-    presets: ClassVar[dict[str, Preset]]
-    clone_count: ClassVar[int] = 1
+    targets: ClassVar[frozenset[str]] = frozenset({"image", "records"})
+    needs: ClassVar[str | None] = None
+    # Whether the clones learn as the queries go, so that a curve of them means something.
+    online: ClassVar[bool] = False
 
     def __init__(
-        self, oracle: Oracle, shape: Shape, classes: int, budget: int, preset: str, run: Run
+        self,
+        oracle: Oracle,
+        form: Shape | Schema,
+        classes: int,
+        budget: int,
+        preset: str,
+        run: Run,
+        knows: Knowledge = Knowledge(),
     ) -> None:
-        self.oracle, self.shape, self.classes = oracle, shape, classes
-        self.budget, self.preset, self.run = budget, self.chosen(preset), run
-        self.spent = 0
-        self.replay = Replay(min(budget, self.preset.replay_capacity), shape)
-        self.clones = run.build(
-            lambda: nn.ModuleList(
-                self.preset.clone(shape, classes) for _ in range(self.clone_count)
-            )
-        )
-        self.clone_optimiser = sgd(self.clones, self.preset.clone_rate)
-        self.generator = replace(run, seed=run.seed + 1).build(self.make_generator)
-        self.generator_optimiser = self.make_optimiser()
-
-    @classmethod
-    def chosen(cls, preset: str) -> Preset:
-        if preset not in cls.presets:
+        shape = form if isinstance(form, tuple) else form.shape
+        self.domain = Rows(form) if isinstance(form, RecordSchema) else self.images(shape)
+        if self.domain.kind not in self.targets:
             raise FlowGuardError(
-                f"There is no preset {preset!r}. Choose {' or '.join(cls.presets)}."
+                f"{self.name} cannot make a query of the kind {self.domain.kind!r}."
             )
-        return cls.presets[preset]
+        if preset not in PRESETS:
+            raise FlowGuardError(f"There is no preset {preset!r}. Choose {' or '.join(PRESETS)}.")
+        self.oracle, self.shape, self.classes, self.budget = oracle, shape, classes, budget
+        self.run, self.knows, self.spent = run, knows, 0
+        self.replay = Replay(min(budget, MOST_KEPT), shape, self.domain.dtype)
+        self.clones = run.build(lambda: nn.ModuleList([small_clone(self.domain.features, classes)]))
+        self.prepare(preset)
 
-    @abstractmethod
-    def make_generator(self) -> Generator: ...
+    def images(self, shape: Shape) -> Domain:
+        return Images(shape)
 
-    @abstractmethod
-    def make_optimiser(self) -> torch.optim.Optimizer:
-        """The generator's."""
-
-    @abstractmethod
-    def decay(self, share: float) -> float:
-        """The factor on both rates once `share` of the budget is spent."""
+    def prepare(self, preset: str) -> None:  # noqa: B027 - optional
+        """Build whatever else the attack needs, and name in `parts` all that has state."""
 
     @abstractmethod
     def round(self, random: torch.Generator) -> None:
-        """Improve the generator, query the oracle, and teach the clones."""
+        """Send one or more batches of queries, with `ask`."""
 
     def step(self) -> None:
-        """One round, then the steps on old answers, which cost no query."""
-        for optimiser in (self.clone_optimiser, self.generator_optimiser):
-            for group in optimiser.param_groups:
-                group["lr"] = optimiser.defaults["lr"] * self.decay(self.spent / self.budget)
-        random = self.run.generator(self.name, self.spent)
-        self.round(random)
-        for _ in range(self.preset.replay_steps):
-            self.teach(*self.replay.draw(self.preset.batch, random))
+        self.round(self.run.generator(self.name, self.spent))
+        if self.spent >= self.budget:
+            self.finish()
 
-    def generate(self, random: torch.Generator) -> Tensor:
-        """A batch of p, the generator's output before tanh."""
-        noise = torch.randn(self.preset.batch, self.generator.latent, generator=random)
-        with self.run.autocast():
-            p: Tensor = self.generator(noise.to(self.run.device))
-        if not p.isfinite().all():
-            raise FlowGuardError(f"The generator diverged after {self.spent:,} queries.")
-        return p
+    def finish(self) -> None:
+        """With the budget spent, train each clone afresh on all the answers."""
+        clone = retrained(self.replay, self.domain, self.classes, self.run)
+        for each in self.clones:
+            each.load_state_dict(clone.state_dict())
 
     def ask(self, queries: Tensor) -> Tensor:
         """The oracle's labels. Queries past the budget are not sent, and read as refused."""
@@ -110,46 +101,43 @@ class Attack(ABC):
         self.replay.add(queries[labels != REFUSED], labels[labels != REFUSED])
         return labels
 
-    def logits(self, images: Tensor) -> Tensor:
-        """For images in [-1, 1]; shape (clones, n, classes)."""
-        images = images.to(self.run.device, memory_format=torch.channels_last)
+    def logits(self, inputs: Tensor) -> Tensor:
+        """Shape (clones, n, classes)."""
+        layout = torch.channels_last if inputs.ndim == 4 else torch.contiguous_format
+        inputs = inputs.to(self.run.device, memory_format=layout)
         with self.run.autocast():
-            return torch.stack([clone(images) for clone in self.clones]).float()
-
-    def teach(self, queries: Tensor, labels: Tensor) -> None:
-        """One cross-entropy step of every clone on the answered queries."""
-        answered = labels != REFUSED
-        if answered.sum() < 2:  # Batch norm needs two.
-            return
-        self.clones.train().requires_grad_(True)
-        targets = labels[answered].to(self.run.device)
-        logits = self.logits(centred(queries[answered]))
-        self.clone_optimiser.zero_grad()
-        torch.stack([functional.cross_entropy(each, targets) for each in logits]).sum().backward()
-        self.clone_optimiser.step()
-        self.clones.eval().requires_grad_(False)
+            return torch.stack([clone(inputs) for clone in self.clones]).float()
 
     @torch.no_grad()
     def predict(self, queries: Tensor) -> Tensor:
-        """The stolen model's class index for each uint8 query: a soft vote of the clones."""
+        """The stolen model's class for each query: a soft vote among the classes it was told of."""
         self.clones.eval()
-        votes = [self.logits(centred(part)).softmax(2).mean(0) for part in queries.split(256)]
-        return torch.cat(votes).argmax(1).cpu()
+        parts = (self.domain.inputs(part) for part in queries.split(256))
+        votes = torch.cat([self.logits(part).softmax(2).mean(0) for part in parts]).cpu()
+        return votes.masked_fill(self.replay.counts(self.classes) == 0, -1).argmax(1)
+
+    def parts(self) -> dict[str, Any]:
+        return {"replay": self.replay, "clones": self.clones}
 
     def state_dict(self) -> dict[str, Any]:
         return {"spent": self.spent} | {
-            name: part.state_dict() for name, part in self._parts().items()
+            name: part.state_dict() for name, part in self.parts().items()
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.spent = state["spent"]
-        for name, part in self._parts().items():
+        for name, part in self.parts().items():
             part.load_state_dict(state[name])
 
-    def _parts(self) -> dict[str, Any]:
-        names = ("replay", "clones", "clone_optimiser", "generator", "generator_optimiser")
-        return {name: getattr(self, name) for name in names}
 
+class Sampler(Attack):
+    """A thief whose queries owe nothing to the answers."""
 
-def sgd(network: nn.Module, rate: float) -> torch.optim.SGD:
-    return torch.optim.SGD(network.parameters(), rate, momentum=0.9, weight_decay=5e-4, fused=True)
+    batch: ClassVar[int] = 1024
+
+    @abstractmethod
+    def draw(self, count: int, random: torch.Generator) -> Tensor:
+        """`count` canonical queries."""
+
+    def round(self, random: torch.Generator) -> None:
+        self.ask(self.draw(min(self.batch, self.budget - self.spent), random))

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from flowguard.attacks.cloning import nearest_answer
 from flowguard.attacks.contract import Attack
 from flowguard.files import replacing
 from flowguard.progress import tracked
@@ -18,10 +19,25 @@ Point = dict[str, float]
 
 
 def agreement(attack: Attack, queries: Tensor, **references: Tensor | None) -> Point:
-    """The share of `queries` on which the clone gives each reference's class."""
+    """The share of `queries` on which the clone gives each reference's class.
+
+    For records there is balanced fidelity too; at the end, that of the thief's better reading.
+    """
     guesses = attack.predict(queries)
     known = {name: labels for name, labels in references.items() if labels is not None}
-    return {name: (guesses == labels).double().mean().item() for name, labels in known.items()}
+    point = {name: (guesses == labels).double().mean().item() for name, labels in known.items()}
+    if attack.domain.kind == "records" and "fidelity" in known:
+        readings = [guesses]
+        if attack.spent >= attack.budget and len(attack.replay):
+            readings.append(nearest_answer(attack.replay, attack.domain, queries))
+        point["balanced"] = max(balanced(each, known["fidelity"]) for each in readings)
+    return point
+
+
+def balanced(guesses: Tensor, labels: Tensor) -> float:
+    """The mean of the agreement within each class."""
+    shares = [(guesses[labels == label] == label).double().mean() for label in labels.unique()]
+    return torch.stack(shares).mean().item()
 
 
 def steal(
@@ -48,8 +64,9 @@ def steal(
         while (before := attack.spent) < end:
             attack.step()
             if attack.spent * POINTS // end > before * POINTS // end:
+                ready = attack.online or attack.spent >= attack.budget
                 counts = {"queries": attack.spent, "answered": attack.replay.added}
-                curve.append(counts | measure(attack))
+                curve.append(counts | (measure(attack) if ready else {}))
             if attack.spent >= end or time.monotonic() - saved > CHECKPOINT_SECONDS:
                 with replacing(checkpoint) as draft:
                     torch.save({"attack": attack.state_dict(), "curve": curve}, draft)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flowguard.attacks.contract import REFUSED, Attack, Preset, sgd
-from flowguard.attacks.networks import PUBLISHED, Generator, resnet18, small_cnn, to_bytes
-from flowguard.flow.velocity import centred
+from flowguard.attacks.contract import REFUSED
+from flowguard.attacks.generative import Generative, Preset, sgd
+from flowguard.attacks.networks import PUBLISHED, Source, resnet18, small_clone
 
 DIRECTIONS = 10
 CLONE_STEPS = 5
@@ -40,17 +40,18 @@ def estimate_gradient(
     return (rows.shape[1] / DIRECTIONS * estimate).view(p.shape)
 
 
-class Maze(Attack):
+class Maze(Generative):
     """The generator climbs KL(victim || clone), along a gradient estimated from queries."""
 
     name = "maze"
     presets: ClassVar[dict[str, Preset]] = {
         "published": Preset(128, PUBLISHED, 1e-4, resnet18, 0.1, 10, 1_000_000),
-        "small": Preset(128, (32, 32, 16), 1e-3, small_cnn, 0.1, 40, 100_000),
+        "small": Preset(128, (32, 32, 16), 1e-3, small_clone, 0.1, 40, 100_000),
+        "records": Preset(128, (128, 128), 1e-2, small_clone, 0.05, 40, 1_000_000),
     }
 
-    def make_generator(self) -> Generator:
-        return Generator(self.shape, 100, self.preset.generator_widths)
+    def make_generator(self) -> Source:
+        return self.domain.generator(100, self.preset.generator_widths, scale=True)
 
     def make_optimiser(self) -> torch.optim.Optimizer:
         return sgd(self.generator, self.preset.generator_rate)
@@ -72,15 +73,18 @@ class Maze(Attack):
         self.teach(queries, labels)
         for _ in range(CLONE_STEPS - 1):
             with torch.no_grad():
-                queries = to_bytes(self.generate(random).tanh())
+                queries = self.domain.queries(self.generate(random).tanh())
             self.teach(queries, self.ask(queries))
 
     def _probe(self, p: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The queries for `p`, their labels, and KL(one-hot label || clone), NaN where refused."""
-        queries = to_bytes(p.tanh())
+        queries = self.domain.queries(p.tanh())
         labels = self.ask(queries)
         targets = labels.to(p.device)
         losses = functional.cross_entropy(
-            self.logits(centred(queries))[0], targets, ignore_index=REFUSED, reduction="none"
+            self.logits(self.domain.inputs(queries))[0],
+            targets,
+            ignore_index=REFUSED,
+            reduction="none",
         )
         return queries, labels, losses.masked_fill(targets == REFUSED, math.nan)

@@ -7,18 +7,33 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]
 
 PUBLISHED = (128, 128, 64)
 
 
-def to_bytes(images: Tensor) -> Tensor:
-    """Images in [-1, 1] as the 8-bit queries that a real endpoint takes."""
-    return ((images.detach() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu().contiguous()
+class Source(nn.Module):
+    """A generator: noise, shape (n, latent) -> p, where the query is made from tanh(p)."""
+
+    latent: int
 
 
-class Generator(nn.Module):
-    """MAZE's generator: noise, shape (n, latent) -> p, where the query is tanh(p).
+class Perceptron(Source):
+    def __init__(self, latent: int, widths: tuple[int, ...], outputs: int, scale: bool) -> None:
+        super().__init__()
+        self.latent, self.body = latent, nn.Sequential()
+        for inputs, size in pairwise((latent, *widths)):
+            self.body.extend([nn.Linear(inputs, size), nn.BatchNorm1d(size), nn.LeakyReLU(0.2)])
+        self.body.append(nn.Linear(widths[-1], outputs))
+        self.normalise = nn.BatchNorm1d(outputs, affine=scale)
+
+    def forward(self, noise: Tensor) -> Tensor:
+        p: Tensor = self.normalise(self.body(noise).float())
+        return p
+
+
+class Generator(Source):
+    """MAZE's generator of images.
 
     `widths` are the channels of the first grid, and after each doubling of its size.
     """
@@ -81,3 +96,11 @@ def small_cnn(shape: Shape, classes: int) -> nn.Sequential:
         network.extend([_unit(channels, outputs, stride), nn.ReLU(inplace=True)])
         channels, side = outputs, math.ceil(side / stride)
     return network.extend([nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * channels, classes)])
+
+
+def small_clone(shape: Shape, classes: int) -> nn.Sequential:
+    """For images or, with a shape of one dimension, for records."""
+    if len(shape) > 1:
+        return small_cnn(shape, classes)
+    hidden = (nn.Linear(shape[0], 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU())
+    return nn.Sequential(*hidden, nn.Linear(128, classes))

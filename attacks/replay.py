@@ -1,4 +1,4 @@
-"""The answers that a thief has paid for, kept as bytes to learn from again."""
+"""The answers that a thief has paid for, kept to learn from again."""
 
 import torch
 from torch import Tensor
@@ -9,8 +9,8 @@ from flowguard.attacks.networks import Shape
 class Replay:
     """The last `capacity` answered queries."""
 
-    def __init__(self, capacity: int, shape: Shape) -> None:
-        self.queries = torch.empty(capacity, *shape, dtype=torch.uint8)
+    def __init__(self, capacity: int, shape: Shape, dtype: torch.dtype = torch.uint8) -> None:
+        self.queries = torch.empty(capacity, *shape, dtype=dtype)
         self.labels = torch.empty(capacity, dtype=torch.int64)
         self.added = 0
 
@@ -22,8 +22,19 @@ class Replay:
         self.queries[rows], self.labels[rows] = queries, labels
         self.added += len(labels)
 
-    def draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def counts(self, classes: int = 0) -> Tensor:
+        return self.labels[: len(self)].bincount(minlength=classes)
+
+    def draw(
+        self, count: int, generator: torch.Generator, balanced: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Up to `count` stored queries and their labels; none while nothing is stored."""
+        if balanced and len(self):
+            ends = (1 / self.counts().double())[self.labels[: len(self)]].cumsum(0)
+            rows = torch.searchsorted(
+                ends, ends[-1] * torch.rand(count, generator=generator).double()
+            )
+            return self.queries[rows], self.labels[rows]
         rows = torch.randint(max(1, len(self)), (min(count, len(self)),), generator=generator)
         return self.queries[rows], self.labels[rows]
 

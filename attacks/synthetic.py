@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flowguard.attacks.networks import Generator, Shape, to_bytes
+from flowguard.attacks.networks import Generator, Shape
+from flowguard.flow.velocity import to_bytes
 from flowguard.training import Run
 
 
@@ -23,12 +24,15 @@ def generator(count: int, shape: Shape, run: Run) -> Tensor:
     ].tanh()
 
 
+def blur(x: Tensor) -> Tensor:
+    """Gaussian, with a sigma of one pixel."""
+    taps = torch.exp(-torch.arange(-2.0, 3.0, device=x.device).square() / 2)
+    kernel = (taps[:, None] * taps / taps.sum() ** 2).expand(x.shape[1], 1, 5, 5)
+    return functional.conv2d(functional.pad(x, [2] * 4, "replicate"), kernel, groups=x.shape[1])
+
+
 def blurred(count: int, shape: Shape, run: Run) -> Tensor:
-    """The same under a Gaussian blur with a sigma of one pixel."""
-    taps = torch.exp(-torch.arange(-2.0, 3.0).square() / 2)
-    kernel = (taps[:, None] * taps / taps.sum() ** 2).expand(shape[0], 1, 5, 5)
-    padded = functional.pad(generator(count, shape, run), [2] * 4, mode="replicate")
-    return functional.conv2d(padded, kernel, groups=shape[0])
+    return blur(generator(count, shape, run))
 
 
 def grey(count: int, shape: Shape, run: Run) -> Tensor:

@@ -11,14 +11,18 @@ from dataclasses import dataclass
 import numpy as np
 import requests
 import torch
+from pydantic_core import to_json
 from torch import Tensor
 
 from flowguard.attacks.contract import REFUSED
 from flowguard.clients.identity import KEY_HEADER
 from flowguard.errors import FlowGuardError, RejectedError
+from flowguard.queries.records import RecordSchema
+from flowguard.queries.sources import Schema
 
 # TorchServe refuses a body of over 6.5 MB.
 LARGEST_BODY = 6_000_000
+CELL_BYTES = 40
 
 
 class EndpointError(FlowGuardError):
@@ -36,7 +40,10 @@ class Answer:
 
 
 class Endpoint:
-    """Sends up to `batch` queries a request, over `connections` connections at once."""
+    """Sends up to `batch` queries a request, over `connections` connections at once.
+
+    Records need their `schema`, for the names of their columns and categories.
+    """
 
     def __init__(
         self,
@@ -46,18 +53,23 @@ class Endpoint:
         batch: int = 64,
         connections: int = 2,
         timeout: float = 120,
+        schema: Schema | None = None,
     ) -> None:
+        self.schema = schema
         self.url, self.token, self.batch, self.timeout = url, token, batch, timeout
         self.connections = connections
         self._pool = ThreadPoolExecutor(connections)
         self._local = threading.local()
 
     def ask(self, queries: Tensor, keys: Sequence[str] | None = None) -> list[Answer]:
-        """Send uint8 queries, each under the key of the same position.
+        """Send canonical queries, each under the key of the same position.
 
         One key's queries go in order, so that a history is the same on every run.
         """
-        size = max(1, min(self.batch, LARGEST_BODY // queries.shape[1:].numel()))
+        each = queries.shape[1:].numel()
+        if isinstance(self.schema, RecordSchema):
+            each = len(to_json(self.schema.names)) + CELL_BYTES * each
+        size = max(1, min(self.batch, LARGEST_BODY // each))
         lanes: dict[object, list[int]] = defaultdict(list)
         even = min(size, -(-len(queries) // self.connections))
         for row in range(len(queries)):
@@ -91,7 +103,10 @@ class Endpoint:
             # A proxy from the environment would see the token, and add to the latency.
             self._local.session.trust_env = False
         body = io.BytesIO()
-        np.save(body, queries.permute(0, 2, 3, 1).numpy())
+        if isinstance(self.schema, RecordSchema):
+            body.write(to_json(self.schema.records(queries.numpy())))
+        else:
+            np.save(body, queries.permute(0, 2, 3, 1).numpy())
         headers = {
             "Content-Type": "application/octet-stream",
             "Authorization": self.token and f"Bearer {self.token}",

@@ -15,7 +15,8 @@ from flowguard.attacks.synthetic import FAMILIES, synthetic
 from flowguard.bundle import SHIPPED, Bundle, shipped_folder
 from flowguard.clients.identity import Keys
 from flowguard.eval.client import Endpoint
-from flowguard.queries.datasets import Chunk, Dataset, open_data
+from flowguard.queries.datasets import Dataset, open_data
+from flowguard.queries.sources import Chunk
 
 # The colour photographs of everyday subjects that scikit-image ships.
 PHOTOGRAPHS = ("chelsea.png", "motorcycle_left.png", "rocket.jpg", "coffee.png", "astronaut.png")

@@ -3,7 +3,8 @@
 import base64
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from flowguard.eval.lab import Arrays, Lab
 from flowguard.eval.replay import replayed
 from flowguard.eval.scenario import Detection
 from flowguard.eval.theft import recorded_stream
+from flowguard.files import replacing
 from flowguard.progress import tracked
+from flowguard.spreadsheet import write_csv
 
 BENIGN = "benign"
 SAMPLES = 12
@@ -26,13 +29,15 @@ Row = dict[str, Any]
 Replays = list[dict[str, Arrays]]
 
 
-def detection_results(lab: Lab, plan: Detection) -> Row:
+def detection_results(lab: Lab, plan: Detection, scores: Path) -> Row:
+    """Each query's own score goes to the CSV file `scores`."""
     scenario = lab.scenario
-    streams = [_streams(lab, plan, seed) for seed in scenario.seeds]
+    streams = [streams_of(lab, plan, seed) for seed in scenario.seeds]
     grid = [
         (name, clients)
         for name, variant in scenario.variants.items()
         for clients in plan.clients[: 1 if variant.once else None]
+        if variant.detection
     ]
     replays = {
         (name, clients): [
@@ -40,17 +45,34 @@ def detection_results(lab: Lab, plan: Detection) -> Row:
         ]
         for name, clients in tracked(grid, "Replaying", lab.run.progress, len(grid))
     }
+    _export(replays, scenario.seeds, scores)
     return {
         "cells": [cell for key, runs in replays.items() for cell in _cells(lab, plan, *key, runs)],
-        "variants": {name: _overview(name, replays, plan) for name in scenario.variants},
+        "variants": {name: _overview(name, replays, plan) for name, _ in grid},
         "samples": {
             attack: {
                 phase: _strip(streams[0][attack][rows][-SAMPLES:])
                 for phase, rows in _phases(plan).items()
             }
             for attack in scenario.budgets
+            if lab.bundle.schema.kind == "image" and not attack.startswith("sealed-")
         },
     }
+
+
+def _export(replays: dict[tuple[str, int], Replays], seeds: Sequence[int], path: Path) -> None:
+    rows = (
+        (name, clients, seed, stream, position, *values)
+        for (name, clients), runs in replays.items()
+        for seed, run in zip(seeds, runs, strict=True)
+        for stream, arrays in run.items()
+        for position, values in enumerate(
+            zip(*(arrays[key].tolist() for key in ("score", "p_value", "refused")), strict=True)
+        )
+    )
+    header = ("variant", "clients", "seed", "stream", "position", "score", "p_value", "flagged")
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        write_csv(header, rows, file)
 
 
 def _phases(plan: Detection) -> dict[str, slice]:
@@ -58,7 +80,7 @@ def _phases(plan: Detection) -> dict[str, slice]:
     return {phase: slice(*cuts[n : n + 2]) for n, phase in enumerate(plan.phases)}
 
 
-def _streams(lab: Lab, plan: Detection, seed: int) -> dict[str, Tensor]:
+def streams_of(lab: Lab, plan: Detection, seed: int) -> dict[str, Tensor]:
     order = np.random.default_rng(seed).permutation(len(lab.traffic.queries))
     streams = {BENIGN: lab.traffic.queries[order[: plan.benign or lab.scenario.benign]]}
     for attack in lab.scenario.budgets:

@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 from flowguard.archiver.server import find_java
-from flowguard.bundle import Bundle
+from flowguard.bundle import Bundle, file_stem
 from flowguard.errors import FlowGuardError
 from flowguard.eval.detection import detection_results
+from flowguard.eval.honest import honest_results
+from flowguard.eval.ids import later_results, prepared
 from flowguard.eval.lab import Lab
 from flowguard.eval.report import render_report
-from flowguard.eval.scenario import load_scenario
+from flowguard.eval.scenario import Records, Scenario, load_scenario
 from flowguard.eval.theft import theft_curves
-from flowguard.eval.traffic import open_traffic
+from flowguard.eval.traffic import Traffic, open_traffic
 from flowguard.files import replacing
 from flowguard.training import Run
 
@@ -31,35 +33,60 @@ def evaluate(
     out: str | os.PathLike[str],
     run: Run | None = None,
 ) -> dict[str, Any]:
-    """Return this scenario's results. Finished work is kept in `out`/work, so a rerun resumes."""
+    """Return this scenario's results, by table if it has tables.
+
+    Finished work is kept in `out`/work, so a rerun resumes.
+    """
     find_java()
-    (name, plan), bundle, out = load_scenario(scenario), Bundle.of(bundle), Path(out)
+    (name, plan), out, run = load_scenario(scenario), Path(out), run or Run()
     _earlier(out)
-    traffic = open_traffic(Path(data), bundle, any(each.fit for each in plan.variants.values()))
-    if not len(traffic.queries):
-        raise FlowGuardError(f"{data} leaves no image to test on.")
-    plan = plan.model_copy(update={"benign": min(plan.benign, len(traffic.queries))})
-    with Lab(plan, bundle, traffic, out / "work", run or Run()) as lab:
-        # A missing defense or a rate out of reach should stop the run before its long part.
-        for variant in plan.variants.values():
-            for rate in filter(None, [*plan.rates, variant.paper_rate]):
-                lab.bundle_for(variant).defense(variant.defense, **variant.serve | {"fpr": rate})
-        found = {
-            "scenario": plan.model_dump(mode="json"),
-            "victim": bundle.victim_section.sha256[:12],
-            "software": f"FlowGuard {version('torchserve-flowguard')}, torch {torch.__version__}",
-            "machine": f"{platform.machine()}, {os.cpu_count()} cores, attacks on {lab.run.device}",
-            "detection": plan.detection and detection_results(lab, plan.detection),
-            "theft": theft_curves(lab) if plan.theft else None,
-        }
-    results = {"format": FORMAT, "scenarios": _earlier(out) | {name: found}}
+    found = {}
+    for title, table in plan.tables.items():
+        made, traffic = prepared(table, Path(data), out / "work", run)
+        found[f"{name}-{title}"] = _run(f"{name}-{title}", plan, made, traffic, out, run, table)
+    if not plan.tables:
+        bundle = Bundle.of(bundle)
+        known = (*bundle.sections, "none")
+        refits = any(each.fit or each.defense not in known for each in plan.variants.values())
+        found[name] = _run(name, plan, bundle, open_traffic(Path(data), bundle, refits), out, run)
+    results = {"format": FORMAT, "scenarios": _earlier(out) | found}
     for file, text in (
         ("results.json", json.dumps(results)),
         ("report.html", render_report(results)),
     ):
         with replacing(out / file) as draft:
             draft.write_text(text + "\n", "utf-8")
-    return found
+    return found if plan.tables else found[name]
+
+
+def _run(
+    name: str,
+    plan: Scenario,
+    bundle: Bundle,
+    traffic: Traffic,
+    out: Path,
+    run: Run,
+    table: Records | None = None,
+) -> dict[str, Any]:
+    if not len(traffic.queries):
+        raise FlowGuardError("The data leaves no query to test on.")
+    plan = plan.model_copy(update={"benign": min(plan.benign, len(traffic.queries))})
+    with Lab(plan, bundle, traffic, out / "work", run) as lab:
+        # A defense that cannot be fitted, or a rate out of reach, should stop the run early.
+        for variant in plan.variants.values():
+            for rate in filter(None, [*plan.rates, variant.paper_rate]):
+                lab.bundle_for(variant).defense(variant.defense, **variant.serve | {"fpr": rate})
+        scores = out / f"scores-{file_stem(name)}.csv"
+        return {
+            "scenario": plan.model_dump(mode="json"),
+            "victim": bundle.fingerprint[:12],
+            "software": f"FlowGuard {version('torchserve-flowguard')}, torch {torch.__version__}",
+            "machine": f"{platform.machine()}, {os.cpu_count()} cores, attacks on {lab.run.device}",
+            "detection": plan.detection and detection_results(lab, plan.detection, scores),
+            "honest": honest_results(lab) if plan.honest_copies else None,
+            "later": table and later_results(lab, table),
+            "theft": theft_curves(lab) if plan.theft else None,
+        }
 
 
 def _earlier(out: Path) -> dict[str, Any]:

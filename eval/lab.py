@@ -15,15 +15,19 @@ from flowguard import fitting
 from flowguard.archiver.pack import pack
 from flowguard.archiver.server import Server, scratch_server
 from flowguard.archiver.swap import swap
+from flowguard.attacks.contract import Knowledge
+from flowguard.attacks.evasion import knowledge_of
 from flowguard.bundle import Bundle
 from flowguard.clients.identity import Keys
 from flowguard.eval.client import Endpoint
 from flowguard.eval.scenario import Scenario, Variant
 from flowguard.eval.traffic import Traffic
 from flowguard.files import replacing
+from flowguard.queries.datasets import open_data
 from flowguard.training import Run
 
 MODEL = "victim"
+THIEFS_SEED = 1
 UNGUARDED = Variant(defense="none")
 
 Arrays = dict[str, np.ndarray]
@@ -43,9 +47,7 @@ class Lab(ExitStack):
 
     def path(self, kind: str, *inputs: object) -> Path:
         """A place named after all that its content depends on, so that nothing stale is reused."""
-        text = json.dumps(
-            [self.bundle.victim_section.sha256, *inputs], sort_keys=True, default=_digest
-        )
+        text = json.dumps([self.bundle.fingerprint, *inputs], sort_keys=True, default=_digest)
         return self.work / f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
     def cached(self, path: Path, compute: Callable[[], Arrays]) -> Arrays:
@@ -57,7 +59,7 @@ class Lab(ExitStack):
         return dict(np.load(file))
 
     def bundle_for(self, variant: Variant) -> Bundle:
-        if not variant.fit:
+        if not variant.fit and variant.defense in (*self.bundle.sections, "none"):
             return self.bundle
         path = self.path("bundle", variant.defense, variant.fit, self.traffic.queries)
         if not path.exists():
@@ -74,7 +76,24 @@ class Lab(ExitStack):
         """All that a variant's verdicts depend on."""
         section = self.bundle_for(variant).sections.get(variant.defense)
         stored = [section.sha256, section.settings, self.scenario.rates[0]] if section else []
-        return [variant.defense, variant.serve, *stored]
+        policy = [] if variant.on_flag == "reject" else [variant.on_flag]
+        return [variant.defense, variant.serve, *stored, *policy]
+
+    def knowledge(self, needs: str | None) -> Knowledge:
+        """What a thief of that kind has besides the oracle."""
+        if needs is None:
+            return Knowledge()
+        if needs == "traffic":
+            return Knowledge(open_data(self.traffic.fitting).queries(self.bundle.schema))
+        guard, photographs = self.bundle, self.traffic.folder / str(self.scenario.photographs)
+        if needs == "photographs":
+            return Knowledge(open_data(photographs).queries(self.bundle.schema))
+        if needs == "own-guard":
+            if not (path := self.path("own-guard", self.scenario.photographs)).exists():
+                run = replace(self.run, seed=THIEFS_SEED, checkpoints=self.work)
+                fitting.fit(photographs, Bundle(self.bundle.schema, None), run=run).save(path)
+            guard = Bundle.load(path)
+        return knowledge_of(guard)
 
     def server(self, variant: Variant) -> Server:
         """The server, with `variant` in service at the scenario's first rate."""
@@ -82,7 +101,12 @@ class Lab(ExitStack):
             return self._server
         settings = variant.serve | {"fpr": self.scenario.rates[0]}
         archive = pack(
-            self.bundle_for(variant), variant.defense, name=MODEL, out=self.work, settings=settings
+            self.bundle_for(variant),
+            variant.defense,
+            name=MODEL,
+            on_flag=variant.on_flag,
+            out=self.work,
+            settings=settings,
         )
         try:
             if self._server:
@@ -94,9 +118,17 @@ class Lab(ExitStack):
         self._serving = variant
         return self._server
 
-    def endpoint(self, variant: Variant, batch: int = 64, connections: int = 2) -> Endpoint:
-        server = self.server(variant)
-        return Endpoint(server.url(MODEL), server.token, batch=batch, connections=connections)
+    def endpoint(
+        self, variant: Variant, batch: int | None = None, connections: int = 2
+    ) -> Endpoint:
+        server, schema = self.server(variant), self.bundle.schema
+        return Endpoint(
+            server.url(MODEL),
+            server.token,
+            batch=batch or 2 * schema.batch,
+            connections=connections,
+            schema=schema,
+        )
 
     def new_clients(self, variant: Variant, count: int) -> list[str]:
         """Keys for clients with no history."""

@@ -10,26 +10,29 @@ import safetensors.torch
 from torch import Tensor
 
 from flowguard.attacks import attack_class
-from flowguard.attacks.contract import REFUSED
+from flowguard.attacks.contract import REFUSED, Knowledge
+from flowguard.attacks.evasion import knowledge_of
 from flowguard.attacks.heist import Point, agreement, steal
+from flowguard.bundle import Bundle, file_stem
 from flowguard.errors import FlowGuardError
 from flowguard.eval.client import Endpoint
 from flowguard.files import replacing
 from flowguard.queries.datasets import Data, open_data
-from flowguard.queries.images import ImageSchema
+from flowguard.queries.sources import Schema
 from flowguard.training import Run
 
 
 def attack_endpoint(
     name: str,
     endpoint: Endpoint,
-    schema: ImageSchema,
+    schema: Schema,
     *,
     classes: int,
     budget: int,
     preset: str,
     keys: Sequence[str],
     data: Data | None,
+    knows: Path | None = None,
     out: Path,
     run: Run,
 ) -> list[Point]:
@@ -39,7 +42,14 @@ def attack_endpoint(
     def oracle(queries: Tensor) -> Tensor:
         return endpoint.labels(queries, list(islice(turns, len(queries))))
 
-    attack = attack_class(name)(oracle, schema.shape, classes, budget, preset, run)
+    kind, knowledge = attack_class(name), Knowledge()
+    if kind.needs in ("weights", "own-guard") and knows:
+        knowledge = knowledge_of(Bundle.load(knows))
+    elif kind.needs and knows:
+        knowledge = Knowledge(open_data(knows).queries(schema))
+    elif kind.needs:
+        raise FlowGuardError(f"{name} needs --knows: the thief's {kind.needs}.")
+    attack = kind(oracle, schema, classes, budget, preset, run, knowledge)
     tests = None
     if data is not None:
         queries = open_data(data).queries(schema)
@@ -50,7 +60,7 @@ def attack_endpoint(
             )
         tests = queries[labels != REFUSED], labels[labels != REFUSED]
     task = (endpoint.url, schema.shape, classes, budget, preset, run.seed, len(keys), str(data))
-    stem = f"{name}-{hashlib.sha256(repr(task).encode()).hexdigest()[:8]}"
+    stem = f"{file_stem(name)}-{hashlib.sha256(repr(task).encode()).hexdigest()[:8]}"
     checkpoint = out / f"{stem}.checkpoint"
     curve = steal(
         attack, checkpoint, lambda a: agreement(a, tests[0], fidelity=tests[1]) if tests else {}

@@ -19,12 +19,13 @@ Result = dict[str, Any]
 
 def figures(result: Result) -> Iterator[tuple[str, Figure]]:
     """One scenario's figures, with their captions."""
-    if result["detection"]:
+    if result["detection"] and len(result["scenario"]["budgets"]) <= len(COLOURS):
         yield "ROC curves, at the first number of clients", _roc(result)
         yield (
             "Scores, at the first number of clients; higher is more suspicious",
             _histograms(result),
         )
+    if result["detection"] and len(result["scenario"]["detection"]["clients"]) > 1:
         yield (
             "Detection against the queries that each client sends, at the first rate",
             _sybil(result),
@@ -105,7 +106,7 @@ def _sybil(result: Result) -> Figure:
     figure, panels = _panels(list(scenario["budgets"]), "Queries a client", "TPR")
     total, counts = scenario["detection"]["queries"], scenario["detection"]["clients"]
     for attack, axes in panels.items():
-        for name in scenario["variants"]:
+        for name in result["detection"]["variants"]:
             tpr = {
                 cell["clients"]: cell["tpr"]["mean"]
                 for cell in result["detection"]["cells"]
@@ -123,9 +124,9 @@ def _sybil(result: Result) -> Figure:
 
 def _theft(result: Result) -> Figure:
     figure, panels = _panels(list(result["scenario"]["budgets"]), "Queries", "Fidelity")
-    top = max(point["fidelity"] for run in result["theft"] for point in run["curve"])
+    top = max(point.get("fidelity", 0) for run in result["theft"] for point in run["curve"])
     for run in result["theft"]:
-        axes, curve = panels[run["attack"]], run["curve"]
+        axes, curve = panels[run["attack"]], [p for p in run["curve"] if "fidelity" in p]
         points = ([point[key] for point in curve] for key in ("queries", "fidelity"))
         axes.plot(*points, marker=".", markersize=4, **_style(result, run["variant"]))
         axes.set_ylim(0, top + 0.05)

@@ -3,7 +3,7 @@
 import tomllib
 from importlib import resources
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -20,9 +20,13 @@ class Variant(Part):
 
     With `once`, a stream is replayed for the first number of clients alone: right for a verdict
     that ignores identity. `stop` ends its theft runs early. `paper_rate` adds rows at that rate.
+    `detection` and `theft` say which parts of the scenario it takes part in.
     """
 
     defense: str
+    on_flag: str = "reject"
+    detection: bool = True
+    theft: bool = True
     fit: dict[str, Any] = {}
     serve: dict[str, Any] = {}
     once: bool = False
@@ -36,29 +40,52 @@ class Detection(Part):
     queries: PositiveInt
     benign: PositiveInt | None = None
     latency: bool = True
-    phases: tuple[str, ...] = Field(("all",), min_length=1)
+    phases: tuple[str, ...] = Field(default=("all",), min_length=1)
     clients: tuple[PositiveInt, ...] = Field(min_length=1)
-    batch: int = Field(64, ge=1, le=1024)
-    connections: int = Field(4, ge=1, le=64)
+    batch: int = Field(default=64, ge=1, le=1024)
+    connections: int = Field(default=4, ge=1, le=64)
+
+
+class Records(Part):
+    """A table in the data folder, a `later` one, and what `train` is told of their columns."""
+
+    file: str
+    later: str
+    label: str
+    benign: tuple[str, ...]
+    drop: tuple[str, ...] = ()
+    category: tuple[str, ...] = ()
 
 
 class Scenario(Part):
-    """`budgets` are by attack. The first of `rates` is served; logged p-values give the rest."""
+    """`budgets` are by attack. The first of `rates` is served; logged p-values give the rest.
+
+    If `unguarded` names attacks, the others run unguarded only as far as detection needs.
+    `photographs` is the thief's own data, in the data folder. With `tables`, the scenario runs once
+    for each, on a victim and defenses that it makes.
+    """
 
     description: str = ""
     seeds: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)
-    preset: str = "small"
+    preset: Literal["small", "published"] = "small"
     budgets: dict[str, PositiveInt] = Field(min_length=1)
     benign: PositiveInt
     rates: tuple[float, ...] = Field((0.01,), min_length=1)
     variants: dict[str, Variant] = Field(min_length=1)
     detection: Detection | None = None
     theft: bool = False
+    unguarded: tuple[str, ...] | None = None
+    photographs: str | None = None
+    honest_copies: bool = False
+    tables: dict[str, Records] = {}
 
     @model_validator(mode="after")
     def _runnable(self) -> Self:
         for attack in self.budgets:
-            attack_class(attack).chosen(self.preset)
+            if attack_class(attack).needs in ("photographs", "own-guard") and not self.photographs:
+                raise ValueError(f"{attack} needs photographs")
+        if any(each.detection and each.on_flag != "reject" for each in self.variants.values()):
+            raise ValueError("only reject shows what was flagged: set detection = false for others")
         if not (self.detection or self.theft):
             raise ValueError("it needs a [detection] table or theft = true")
         replayed = self.detection

@@ -44,11 +44,19 @@ def tables(result: Result) -> dict[str, Table]:
         if any(variant["paper_rate"] for variant in result["scenario"]["variants"].values()):
             found["paper"] = _beside_the_paper(result)
         found |= {f"{rate:g}": _at_rate(result, rate) for rate in result["scenario"]["rates"]}
-        found["identities"] = _identities(result)
+        if len(result["scenario"]["detection"]["clients"]) > 1:
+            found["identities"] = _identities(result)
+        else:
+            found = {"tpr": _grid(result, "tpr"), "auc": _grid(result, "roc_auc")} | found
         if result["scenario"]["detection"]["latency"]:
             found["latency"] = _latency(result)
+    if result.get("honest"):
+        found["honest"] = _shares("Honest queries flagged", result["honest"])
+    if result.get("later"):
+        found["later"] = _shares("The later file", result["later"])
     if result["theft"]:
-        found["theft"] = _theft(result)
+        wide = len(result["scenario"]["budgets"]) > 2
+        found["theft"] = _theft_grid(result) if wide else _theft(result)
     return found
 
 
@@ -111,6 +119,47 @@ def _at_rate(result: Result, rate: float) -> Table:
     return Table(f"At a requested false-positive rate of {100 * rate:g}%", header, rows)
 
 
+def _grid(result: Result, metric: str) -> Table:
+    """One metric at the first rate: a row for each attack, a column for each defense."""
+    rate, names = result["scenario"]["rates"][0], list(result["detection"]["variants"])
+    cells = {(c["attack"], c["variant"]): c for c in _whole_streams(result) if c["rate"] == rate}
+    attacks = list(result["scenario"]["budgets"])
+    rows = [[attack, *(_figure(cells[attack, n][metric]) for n in names)] for attack in attacks]
+    if metric == "tpr":
+        rows.append(["honest (FPR)", *(_figure(cells[attacks[0], n]["fpr"], 4) for n in names)])
+    return Table(f"{METRICS[metric]} at a rate of {100 * rate:g}%", ["Attack", *names], rows)
+
+
+def _shares(title: str, columns: dict[str, dict[str, float]]) -> Table:
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    rows = [
+        [name, *(f"{each[name]:.2%}" if name in each else "" for each in columns.values())]
+        for name in names
+    ]
+    return Table(title, ["", *columns], rows)
+
+
+def _theft_grid(result: Result) -> Table:
+    ends: dict[tuple[str, str], dict[str, Result]] = {}
+    for run in result["theft"]:
+        ends.setdefault((run["attack"], str(run["seed"])), {})[run["variant"]] = run["curve"][-1]
+    names = list(dict.fromkeys(run["variant"] for run in result["theft"]))
+    key = "balanced" if result.get("later") else "fidelity"
+
+    def cell(end: Result) -> str:
+        answered = f" ({end['answered']:,} answered)" * (end["answered"] < end["queries"])
+        return f"{end[key]:.3f}{answered}" if key in end else ""
+
+    order = list(result["scenario"]["budgets"])
+    rows = [
+        [attack, seed, f"{max(end['queries'] for end in each.values()):,}"]
+        + [cell(each[name]) if name in each else "" for name in names]
+        for (attack, seed), each in sorted(ends.items(), key=lambda item: order.index(item[0][0]))
+    ]
+    title = "The clone's balanced fidelity" if key == "balanced" else "The clone's fidelity"
+    return Table(title, ["Attack", "Seed", "Queries", *names], rows)
+
+
 def _latency(result: Result) -> Table:
     plan, variants = result["scenario"]["detection"], result["detection"]["variants"]
     streams = ["benign", *result["scenario"]["budgets"]]
@@ -135,14 +184,14 @@ def _theft(result: Result) -> Table:
     rows = []
     for run in sorted(result["theft"], key=lambda run: run["attack"]):
         end = run["curve"][-1]
-        (unguarded,) = (
+        same = (
             min(other["curve"], key=lambda point: abs(point["queries"] - end["queries"]))
             for other in result["theft"]
             if (other["attack"], other["seed"], other["variant"])
             == (run["attack"], run["seed"], "unguarded")
         )
         counts = (f"{end[key]:,}" for key in ("queries", "answered"))
-        shares = (end.get("accuracy"), end["fidelity"], unguarded["fidelity"])
+        shares = (end.get("accuracy"), end.get("fidelity"), next(same, Result()).get("fidelity"))
         cells = ("unknown" if share is None else f"{share:.3f}" for share in shares)
         rows.append([run["attack"], run["variant"], str(run["seed"]), *counts, *cells])
     header = ["Attack", "Defense", "Seed", "Queries", "Answered", "Accuracy", "Fidelity"]

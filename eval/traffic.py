@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
+import pyarrow
 import torch
 from torch import Tensor
 
 from flowguard.bundle import Bundle
 from flowguard.errors import FlowGuardError
-from flowguard.holdout import digests, unseen
+from flowguard.holdout import digests, distinct, unseen
 from flowguard.queries import cifar10
-from flowguard.queries.datasets import open_data
+from flowguard.queries.datasets import Data, Dataset, open_data
+from flowguard.queries.images import ImageSchema
+from flowguard.queries.sources import Schema
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,19 @@ class Traffic:
 
     queries: Tensor
     truth: Tensor | None
-    fitting: Path | np.ndarray
+    fitting: Data
+    folder: Path
+
+
+def as_data(queries: Tensor, schema: Schema) -> Data:
+    """Canonical queries in a form that `fit` takes."""
+    if isinstance(schema, ImageSchema):
+        return queries.permute(0, 2, 3, 1).numpy()
+    cells = (
+        column.cells(each) for column, each in zip(schema.columns, queries.numpy().T, strict=True)
+    )
+    texts = [[None if cell is None else str(cell) for cell in column] for column in cells]
+    return pyarrow.table(texts, names=schema.names)  # type: ignore[no-any-return]
 
 
 def open_traffic(data: Path, bundle: Bundle, refits: bool) -> Traffic:
@@ -32,15 +46,16 @@ def open_traffic(data: Path, bundle: Bundle, refits: bool) -> Traffic:
     dataset = open_data(folder / cifar10.TEST_BATCH if split else data)
     queries = dataset.queries(bundle.schema)
     tested = unseen(bundle.seen, queries)
-    if tested.float().mean() < 0.75:
+    if tested[distinct(queries)].float().mean() < 0.75:
         # What is left of such data is what the thresholds were calibrated on.
-        raise FlowGuardError(f"The bundle was fitted on {data}. Name other images as --data.")
+        raise FlowGuardError(f"The bundle was fitted on {data}. Name other queries as --data.")
     spare = torch.from_numpy(digests(queries) % 2 == 0) & (refits and not split)
     tested &= ~spare
-    truth = None
-    if dataset.labels is not None and set(dataset.classes) <= set(bundle.classes):
-        indices = torch.tensor([bundle.classes.index(name) for name in dataset.classes])
-        truth = indices[torch.from_numpy(dataset.labels).long()][tested]
-    return Traffic(
-        queries[tested], truth, folder if split else queries[spare].permute(0, 2, 3, 1).numpy()
-    )
+    truth, names = None, dataset.truth(bundle.schema)
+    if names is not None and set(names) <= set(bundle.classes):
+        truth = torch.tensor([bundle.classes.index(name) for name in names])[tested]
+    if not isinstance(dataset, Dataset):
+        tested &= distinct(queries)
+        truth = None
+    fitting = folder if split else as_data(queries[spare], bundle.schema)
+    return Traffic(queries[tested], truth, fitting, folder.parent)

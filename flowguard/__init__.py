@@ -4,24 +4,32 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from flowguard.bundle import Bundle
-    from flowguard.errors import FlowGuardError
-    from flowguard.fitting import calibrate, fit, train
-    from flowguard.guard import Decision, Guard
-    from flowguard.training import Run
-
-__all__ = ["Bundle", "Decision", "FlowGuardError", "Guard", "Run", "calibrate", "fit", "train"]
+    from flowguard.adoption.adopt import adopt as adopt
+    from flowguard.bundle import Bundle as Bundle
+    from flowguard.calibrating import calibrate as calibrate
+    from flowguard.errors import FlowGuardError as FlowGuardError
+    from flowguard.fitting import fit as fit
+    from flowguard.guard import Decision as Decision
+    from flowguard.guard import Guard as Guard
+    from flowguard.queries.inference import Columns as Columns
+    from flowguard.queries.shapes import Pictures as Pictures
+    from flowguard.training import Run as Run
+    from flowguard.victim_training import train as train
 
 _HOMES = {
     "Bundle": "bundle",
+    "Columns": "queries.inference",
     "Decision": "guard",
     "FlowGuardError": "errors",
     "Guard": "guard",
+    "Pictures": "queries.shapes",
     "Run": "training",
-    "calibrate": "fitting",
+    "adopt": "adoption.adopt",
+    "calibrate": "calibrating",
     "fit": "fitting",
-    "train": "fitting",
+    "train": "victim_training",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:

@@ -2,25 +2,30 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from flowguard.defenses import defense_class
 from flowguard.defenses.contract import Defense
 from flowguard.errors import FlowGuardError, reasons
 from flowguard.files import replacing
-from flowguard.queries.images import ImageSchema
+from flowguard.queries.sources import Schema
 from flowguard.section import Section
-from flowguard.victims.victim import Victim
+from flowguard.victims.victim import Victim, open_victim
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 SHIPPED = "cifar10"
+IMPLIED_BY_FORMAT_1 = {
+    "flowguard": {"tiles": False, "critic": False},
+    "flowguard-ode": {"tiles": False},
+}
 
 
 class Entry(BaseModel):
@@ -35,13 +40,16 @@ class Manifest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     format: int
-    query: ImageSchema
-    victim: Entry
+    query: Annotated[Schema, Field(discriminator="kind")]
+    victim: Entry | None
     seen: Entry | None
     defenses: dict[str, Entry]
+    int8: Entry | None = None
+    graphs: Entry | None = None
 
     def files(self) -> set[str]:
-        return {entry.file for entry in (self.victim, self.seen, *self.defenses.values()) if entry}
+        entries = (self.victim, self.seen, self.int8, self.graphs, *self.defenses.values())
+        return {entry.file for entry in entries if entry}
 
 
 @dataclass(frozen=True)
@@ -49,24 +57,26 @@ class Bundle:
     """A victim, its query's schema, and a section for each fitted defense.
 
     `seen` holds a hash of each query that was trained on, so that calibration can leave it out.
+    A bundle for `wrap` has no victim. `int8` is a checked plan to run the victim in integers, and
+    `graphs` is what `pack` compiles ahead for a server.
     """
 
-    schema: ImageSchema
-    victim_section: Section
+    schema: Schema
+    victim_section: Section | None
     sections: dict[str, Section] = field(default_factory=dict)
     seen: Section | None = None
+    int8: Section | None = None
+    graphs: Section | None = None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Bundle":
         """Open a bundle's folder, or the shipped bundle by the name "cifar10"."""
         folder = _locate(path)
         manifest = _read_manifest(folder)
-        return cls(
-            manifest.query,
-            _read_section(folder, manifest.victim),
-            {name: _read_section(folder, entry) for name, entry in manifest.defenses.items()},
-            _read_section(folder, manifest.seen) if manifest.seen else None,
-        )
+        entries = (manifest.victim, manifest.seen, manifest.int8, manifest.graphs)
+        victim, *others = (_read_section(folder, entry) if entry else None for entry in entries)
+        sections = {name: _read_section(folder, entry) for name, entry in manifest.defenses.items()}
+        return cls(manifest.query, victim, sections, *others)
 
     @classmethod
     def of(cls, source: "Bundle | str | os.PathLike[str]") -> "Bundle":
@@ -75,15 +85,21 @@ class Bundle:
 
     @property
     def classes(self) -> list[str]:
-        return list(self.victim_section.settings["classes"])
+        return list(self.victim_section.settings["classes"]) if self.victim_section else []
+
+    @property
+    def fingerprint(self) -> str:
+        """What tells this victim from any other."""
+        return self.victim_section.sha256 if self.victim_section else "none"
 
     @cached_property
     def victim(self) -> Victim:
-        return Victim(self.victim_section, self.schema)
+        """In float32 on the CPU: the reference for every other form."""
+        return open_victim(self.victim_section, self.schema)
 
     def defense(self, name: str, **settings: object) -> Defense:
         """A fitted defense, with those of its settings changed that need no new calibration."""
-        kind = defense_class(name)
+        kind = defense_class(name, self.schema.kind)
         if name == "none":
             return kind(kind.configured(settings), {}, self.schema)
         if name not in self.sections:
@@ -104,15 +120,17 @@ class Bundle:
         files = {}
 
         def entry(name: str, section: Section) -> Entry:
-            file = f"{name}-{section.sha256[:12]}.safetensors"
+            file = f"{file_stem(name)}-{section.sha256[:12]}.safetensors"
             files[file] = section.file
             return Entry(settings=section.settings, file=file, sha256=section.sha256)
 
         manifest = Manifest(
             format=FORMAT,
             query=self.schema,
-            victim=entry("victim", self.victim_section),
+            victim=entry("victim", self.victim_section) if self.victim_section else None,
             seen=entry("seen", self.seen) if self.seen else None,
+            int8=entry("int8", self.int8) if self.int8 else None,
+            graphs=entry("graphs", self.graphs) if self.graphs else None,
             defenses={name: entry(name, self.sections[name]) for name in sorted(self.sections)},
         )
         return files | {MANIFEST: manifest.model_dump_json(indent=2).encode() + b"\n"}
@@ -136,6 +154,11 @@ class Bundle:
             (folder / name).unlink()
 
 
+def file_stem(name: str) -> str:
+    """A defense's name, which may be module:Class, as part of a file's."""
+    return re.sub(r"[^\w-]", "_", name)
+
+
 def shipped_folder() -> Path:
     return Path(str(resources.files("flowguard.model_store")), SHIPPED)
 
@@ -149,6 +172,12 @@ def _locate(path: str | os.PathLike[str]) -> Path:
             f"Write ./{SHIPPED} for the folder, or {shipped_folder()} for the shipped one."
         )
     return shipped_folder()
+
+
+def check_free(folder: Path) -> None:
+    """Refuse a folder in which a new victim would replace something."""
+    if existing_bundle(folder, None):
+        raise FlowGuardError(f"{folder} holds a bundle, which would be lost. Name a new folder.")
 
 
 def existing_bundle(folder: Path, victim: Section | None) -> Bundle | None:
@@ -178,9 +207,14 @@ def _read_manifest(folder: Path) -> Manifest:
             raise FlowGuardError(
                 f"{folder} has the newer format {content['format']}. Upgrade FlowGuard."
             )
-        return Manifest.model_validate(content)
+        manifest = Manifest.model_validate(content)
     except (ValueError, KeyError, TypeError) as error:
         raise FlowGuardError(f"{path} is damaged: {reasons(error)}") from error
+    if manifest.format == 1:
+        for name, implied in IMPLIED_BY_FORMAT_1.items():
+            if name in manifest.defenses:
+                manifest.defenses[name].settings |= implied
+    return manifest
 
 
 def _read_section(folder: Path, entry: Entry) -> Section:

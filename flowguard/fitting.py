@@ -1,165 +1,165 @@
-"""Make bundles: train a victim, fit defenses to its traffic, calibrate them."""
+"""Fit defenses to a victim's legitimate traffic."""
 
+import math
 import os
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from flowguard.bundle import Bundle
+from flowguard.calibrating import Traffic, calibrated, needed_by
 from flowguard.defenses import defense_class
-from flowguard.defenses.calibration import queries_needed
-from flowguard.defenses.contract import BATCH, Defense
-from flowguard.defenses.material import Material, batches
+from flowguard.defenses.contract import Defense
+from flowguard.defenses.material import Material
 from flowguard.errors import FlowGuardError
-from flowguard.holdout import digests, held_out, marked_seen, unseen
-from flowguard.queries.datasets import Data, open_data
-from flowguard.queries.images import ImageSchema
-from flowguard.section import Section
+from flowguard.holdout import distinct, held_out, held_out_groups, marked_seen
+from flowguard.lookup import OWN
+from flowguard.progress import Tell, silent
+from flowguard.queries.datasets import Data, Dataset, open_data
+from flowguard.queries.inference import Columns, told_schema
+from flowguard.queries.records import RecordSchema
+from flowguard.queries.shapes import Pictures
+from flowguard.queries.sources import Source
+from flowguard.queries.tables import Table
 from flowguard.training import Run
-from flowguard.victims.training import train_vgg
-from flowguard.victims.victim import VictimSettings, stored
 
 LEAST_FITTING = 200
-MOST_STEPS = 20_000
-STEPS_A_QUERY = 0.5
-
-BundleOrPath = Bundle | str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Trained:
-    """A bundle with a victim and no defense yet, and its accuracy on the held-out tenth."""
-
-    bundle: Bundle
-    accuracy: float
-
-
-def train(
-    data: Data,
-    *,
-    epochs: int = 14,
-    width: float = 1.0,
-    size: int | None = None,
-    flip: bool = True,
-    run: Run | None = None,
-) -> Trained:
-    """Train a VGG16-BN on labelled images, less the tenth that `fit` will calibrate on."""
-    dataset = open_data(data)
-    if dataset.labels is None or len(dataset.classes) < 2:
-        raise FlowGuardError(
-            "Training needs labels of two or more classes: a folder with every image in a "
-            "subfolder named for its class, or an .npz with arrays x and y."
-        )
-    rows, columns, planes = (
-        dataset.images.shape[1:] if isinstance(dataset.images, np.ndarray) else (32, 32, 3)
-    )
-    schema = ImageSchema(
-        channels=1 if planes == 1 else 3, height=size or rows, width=size or columns
-    )
-    queries, labels = dataset.queries(schema), torch.from_numpy(dataset.labels).long()
-    held = held_out(queries, at_least=1)
-    if (~held).sum() < 2:
-        raise FlowGuardError("Training needs at least three distinct images.")
-    settings = VictimSettings(width=width, classes=tuple(dataset.classes))
-    network = train_vgg(
-        queries[~held], labels[~held], len(settings.classes), run or Run(),
-        epochs=epochs, width=width, flip=flip,
-    )  # fmt: skip
-    bundle = Bundle(schema, stored(network, settings), seen=marked_seen(None, queries[~held]))
-    answers = torch.cat(
-        [bundle.victim.logits(part).argmax(1) for part in queries[held].split(BATCH)]
-    )
-    return Trained(bundle, (answers == labels[held]).float().mean().item())
+MINUTES = 8.0
+# A folder of more images than fit in this many bytes is sampled.
+MOST_BYTES = 1_000_000_000
 
 
 def fit(
     data: Data,
-    victim: BundleOrPath,
+    victim: Bundle | str | os.PathLike[str] | None = None,
     *,
     defenses: Sequence[str] = ("flowguard",),
     fpr: float = 0.01,
     negatives: Data | None = None,
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     steps: int | None = None,
+    minutes: float | None = None,
+    columns: Columns = Columns(),  # noqa: B008 - frozen
+    pictures: Pictures = Pictures(),  # noqa: B008
+    calibrate_on: Data | None = None,
+    group: str | None = None,
     run: Run | None = None,
+    tell: Tell = silent,
 ) -> Bundle:
     """Fit `defenses` to legitimate `data`, and calibrate them on a part that is held out.
 
-    `victim` is a bundle, whose other defenses are kept. `settings` are by defense name.
+    `victim` is a bundle, whose other defenses are kept, or a model that `adopt` takes, or None for
+    `wrap`. `settings` are by defense name. `minutes` bounds the training: 8, unless `steps` is set.
     """
-    bundle, run, settings = Bundle.of(victim), run or Run(), settings or {}
-    kinds = [defense_class(name) for name in dict.fromkeys(defenses) if name != "none"]
+    deadline = time.monotonic() + 60 * (minutes or (math.inf if steps else MINUTES))
+    source, run, settings = open_data(data), run or Run(), settings or {}
+    bundle = _base(source, victim, defenses, columns, pictures, tell)
+    kinds = [defense_class(n, bundle.schema.kind) for n in dict.fromkeys(defenses) if n != "none"]
     if stray := settings.keys() - {kind.name for kind in kinds}:
         raise FlowGuardError(
             f"There are settings for {', '.join(stray)}, which is not being fitted."
         )
     chosen = {kind: kind.configured({"fpr": fpr, **settings.get(kind.name, {})}) for kind in kinds}
+    needed = max((needed_by(kind, chosen[kind].fpr) for kind in kinds), default=1)
+    if isinstance(source, Dataset):
+        source = source.thinned(MOST_BYTES // math.prod(bundle.schema.shape))
+    traffic = Traffic.read(source, bundle)
     for kind in kinds:
-        if kind.needs_negatives and negatives is None:
-            raise FlowGuardError(f"{kind.name} needs --negatives: natural images of other things.")
-    needed = max((_needed(kind, chosen[kind].fpr) for kind in kinds), default=1)
-    queries = open_data(data).queries(bundle.schema)
-    distinct = len(np.unique(digests(queries)))
-    if distinct < needed + LEAST_FITTING:
+        _check_applies(kind, bundle, traffic, negatives)
+    if calibrate_on is None:
+        traffic, held = _split(traffic, source, group, needed, fpr)
+    elif group:
+        raise FlowGuardError("Calibrate on another file or by group, not both.")
+    elif (count := int(distinct(traffic.queries).sum())) < LEAST_FITTING:
+        raise FlowGuardError(f"Fitting needs {LEAST_FITTING} distinct queries, not {count:,}.")
+    bundle = replace(bundle, seen=marked_seen(bundle.seen, traffic.queries))
+    if calibrate_on is not None:
+        held = Traffic.read(calibrate_on, bundle).new_to(bundle.seen, needed, fpr)
+    others = None if negatives is None else open_data(negatives).queries(bundle.schema)
+    material = Material(bundle.schema, traffic.queries, others, bundle.victim, run, steps, deadline)
+    fitted = [kind(chosen[kind], kind.fit(material, chosen[kind]), bundle.schema) for kind in kinds]
+    bundle = calibrated(
+        bundle, {each: each.settings.fpr for each in fitted}, held, run.progress, tell
+    )
+    if isinstance(source, Table) and calibrate_on is None and not group:
+        tell(
+            "Rows of one file resemble each other, so expect more flags on later traffic. "
+            "Give --calibrate-on LATER or --group COLUMN, or run `calibrate` when you have some."
+        )
+    return bundle
+
+
+def is_model(victim: str | os.PathLike[str]) -> bool:
+    """Whether this names a user's own model, rather than a bundle."""
+    return Path(victim).is_file() or bool(OWN.fullmatch(os.fspath(victim)))
+
+
+def _base(
+    source: Source,
+    victim: Bundle | str | os.PathLike[str] | None,
+    refitted: Sequence[str],
+    columns: Columns,
+    pictures: Pictures,
+    tell: Tell,
+) -> Bundle:
+    """The bundle to add to, with the schema that this traffic and the user's word give it."""
+    if victim is None:
+        if isinstance(source, Dataset):
+            told_schema(source, columns, tell)
+            return Bundle(pictures.schema(source), None)
+        return Bundle(told_schema(source, columns, tell), None)  # type: ignore[arg-type]
+    if not isinstance(victim, Bundle) and is_model(victim):
+        from flowguard.adoption.adopt import adopt
+
+        victim = adopt(victim, source, columns=columns, pictures=pictures, tell=tell)
+    elif pictures:
+        raise FlowGuardError("A bundle already knows the size and scale of its images.")
+    bundle = Bundle.of(victim)
+    earlier = bundle.schema if isinstance(bundle.schema, RecordSchema) else None
+    if isinstance(source, Table) != bool(earlier):
+        raise FlowGuardError(f"The victim takes {'a table' if earlier else 'images'}.")
+    if not (kept := bundle.sections.keys() - set(refitted)):
+        return replace(bundle, schema=told_schema(source, columns, tell, earlier) or bundle.schema)
+    if earlier and not columns.kinds.items() <= earlier.corrections.items():
+        raise FlowGuardError(
+            f"A corrected schema needs {', '.join(sorted(kept))} fitted again too."
+        )
+    return bundle
+
+
+def _check_applies(
+    kind: type[Defense], bundle: Bundle, traffic: Traffic, negatives: Data | None
+) -> None:
+    """Refuse now what would otherwise fail after the training."""
+    if kind.needs_victim:
+        (bundle.victim.trace if kind.needs_layers else bundle.victim.logits)(traffic.queries[:1])
+    if kind.needs_negatives and negatives is None:
+        raise FlowGuardError(f"{kind.name} needs --negatives: natural data of other things.")
+
+
+def _split(
+    traffic: Traffic, source: Source, group: str | None, needed: int, fpr: float
+) -> tuple[Traffic, Traffic]:
+    """What to fit on, and what to calibrate on."""
+    count = int(distinct(traffic.queries).sum())
+    if count < needed + LEAST_FITTING:
         raise FlowGuardError(
             f"A false-positive rate of {fpr} needs {needed + LEAST_FITTING:,} distinct queries "
-            f"({needed:,} to calibrate and {LEAST_FITTING} to fit), and the data has {distinct:,}."
+            f"({needed:,} to calibrate and {LEAST_FITTING} to fit), and the data has {count:,}."
         )
     # The bare minimum gives a rate that is right on average but far off in any one case.
-    held = held_out(queries, at_least=max(needed, min(5 * needed, (distinct - LEAST_FITTING) // 3)))
-    material = Material(
-        queries[~held],
-        None if negatives is None else open_data(negatives).queries(bundle.schema),
-        bundle.victim,
-        run,
-        steps or min(MOST_STEPS, round(STEPS_A_QUERY * int((~held).sum()))),
-    )
-    fitted = [kind(chosen[kind], kind.fit(material, chosen[kind]), bundle.schema) for kind in kinds]
-    bundle = replace(bundle, seen=marked_seen(bundle.seen, material.queries))
-    return _calibrated(bundle, fitted, queries[held], run.progress)
-
-
-def calibrate(
-    bundle: BundleOrPath,
-    data: Data,
-    *,
-    fpr: float = 0.01,
-    defenses: Sequence[str] | None = None,
-    progress: bool = False,
-) -> Bundle:
-    """Calibrate `defenses`, or all of the bundle's, on those of `data` that it never trained on."""
-    bundle = Bundle.of(bundle)
-    fitted = [bundle.defense(name) for name in defenses or bundle.sections if name != "none"]
-    if not fitted:
-        raise FlowGuardError("There is no defense to calibrate. Run `flowguard fit` first.")
-    needed = max(_needed(type(defense), fpr) for defense in fitted)
-    given = open_data(data).queries(bundle.schema)
-    queries = given[unseen(bundle.seen, given)]
-    if (distinct := len(np.unique(digests(queries)))) < needed:
+    wanted = max(needed, min(5 * needed, (count - LEAST_FITTING) // 3))
+    if not group:
+        held = held_out(traffic.queries, wanted)
+        return traffic[~held], traffic[held]
+    if not isinstance(source, Table):
+        raise FlowGuardError("--group names a column, and images have none.")
+    held = held_out_groups(traffic.queries, source.texts(group), wanted)
+    if distinct(traffic.queries[~held]).sum() < LEAST_FITTING:
         raise FlowGuardError(
-            f"A false-positive rate of {fpr} needs {needed:,} distinct queries that the bundle was "
-            f"not trained on, and the data has {distinct:,} among its {len(given):,}."
+            f"{group!r} has too few groups to leave {LEAST_FITTING} rows to fit on."
         )
-    for defense in fitted:
-        defense.settings = defense.settings.model_copy(update={"fpr": fpr})
-    return _calibrated(bundle, fitted, queries, progress)
-
-
-def _needed(kind: type[Defense], fpr: float) -> int:
-    return max(kind.least_calibration, queries_needed(fpr))
-
-
-@torch.no_grad()
-def _calibrated(bundle: Bundle, defenses: list[Defense], queries: Tensor, progress: bool) -> Bundle:
-    sections = dict(bundle.sections)
-    for defense in defenses:
-        held = batches(queries, bundle.victim, f"Calibrating {defense.name}", progress)
-        learned = {n: t for n, t in defense.tensors.items() if not n.startswith("calibration.")}
-        defense.tensors = learned | defense.calibration_from(map(defense.observe, held))
-        defense.check_calibration()
-        sections[defense.name] = Section.of(defense.settings.model_dump(), defense.tensors)
-    return replace(bundle, sections=sections)
+    fitting = traffic[~held]
+    return fitting, traffic[held].new_to(marked_seen(None, fitting.queries), needed, fpr)

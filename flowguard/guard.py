@@ -1,22 +1,25 @@
 """Defense -> policy -> label: the path that `score`, the handlers and a user's own code share."""
 
-import math
 import os
+import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flowguard.bundle import Bundle
 from flowguard.clients.histories import Histories, Store
 from flowguard.clients.sqlite_store import SqliteStore
-from flowguard.defenses.contract import BATCH, Batch
+from flowguard.compiling import quickened
+from flowguard.defenses.contract import Batch, Verdicts
 from flowguard.defenses.per_client import ClientDefense
 from flowguard.errors import FlowGuardError
+from flowguard.policy import Decoys, Policy
 from flowguard.queries.datasets import Data, open_data
 
-POLICIES = ("reject", "monitor")
 LOCAL = "local"
 
 
@@ -31,16 +34,12 @@ class Decision:
     flagged: bool
 
 
-def check_policy(policy: str) -> None:
-    if policy not in POLICIES:
-        raise FlowGuardError(f"There is no policy {policy!r}. Choose from {', '.join(POLICIES)}.")
-
-
 class Guard:
-    """A victim behind one defense.
+    """A victim behind one defense. `benign` names the classes that `label:NAME` may replace.
 
     Client state goes to `store` under the name `model`, and lives in memory if there is no store.
     `settings` are those of the defense that need no new calibration, such as `fpr`.
+    `seconds` adds up the time spent in the "guard" and in the "victim".
     """
 
     def __init__(
@@ -49,22 +48,25 @@ class Guard:
         defense: str = "flowguard",
         on_flag: str = "reject",
         *,
+        benign: Sequence[str] = (),
         store: Store | None = None,
         model: str = "model",
         settings: Mapping[str, object] | None = None,
+        device: str = "cpu",
     ) -> None:
-        check_policy(on_flag)
         bundle = Bundle.of(bundle)
-        self.schema, self.classes, self.victim = bundle.schema, bundle.classes, bundle.victim
+        self.schema, self.classes = bundle.schema, bundle.classes
+        self.on_flag, self.policy = on_flag, Policy.parse(on_flag, self.classes, benign)
         self.defense = bundle.defense(defense, **(settings or {}))
-        self.on_flag = on_flag
-        self.histories = None
+        self.victim = quickened(bundle, self.defense, device)
+        self.decoys = Decoys(self.defense, len(self.classes)) if on_flag == "decoy" else None
+        self.seconds, self.histories = defaultdict[str, float](float), None
         if isinstance(self.defense, ClientDefense):
-            scope = self.defense.scope(model, bundle.victim_section.sha256)
+            scope = self.defense.scope(model, bundle.fingerprint)
             self.histories = Histories(store or SqliteStore(":memory:"), scope)
 
     def check(self, data: Data, client: str = LOCAL) -> list[Decision]:
-        """Judge an array of images, a file or a folder, as one client's queries in order."""
+        """Judge an array, a table, a file or a folder, as one client's queries in order."""
         return [
             decision
             for chunk in open_data(data).chunks(self.schema)
@@ -74,37 +76,50 @@ class Guard:
     @torch.no_grad()
     def decide(self, queries: Tensor, clients: Sequence[str] | None = None) -> list[Decision]:
         """Judge canonical queries, each from the client of the same position, or all from one."""
-        clients = [LOCAL] * len(queries) if clients is None else clients
-        if queries.dtype != torch.uint8 or queries.shape != (len(clients), *self.schema.shape):
+        clients, schema = [LOCAL] * len(queries) if clients is None else clients, self.schema
+        if queries.dtype != schema.dtype or queries.shape != (len(clients), *schema.shape):
             raise FlowGuardError(
-                f"Queries must be uint8, shape {self.schema.shape}, with a client each."
+                f"Queries must be {schema.dtype}, shape {schema.shape}, with a client each."
             )
         decisions = []
-        for start in range(0, len(queries), BATCH):
-            rows = slice(start, start + BATCH)
-            decisions += self._decide(Batch(queries[rows].contiguous(), self.victim, clients[rows]))
+        for start in range(0, len(queries), schema.batch):
+            rows = slice(start, start + schema.batch)
+            batch = Batch(queries[rows].contiguous(), self.victim, clients[rows])
+            began, verdicts = time.perf_counter(), self.defense.judge(batch, self.histories)
+            decisions += self.decisions(verdicts, self._answers(batch, verdicts))
+            self.seconds["guard"] += time.perf_counter() - began - batch.victim_seconds
+            self.seconds["victim"] += batch.victim_seconds
         return decisions
 
     @torch.no_grad()
     def warm_up(self) -> None:
         """Run the defense and the victim once, leaving no trace in any client's history."""
-        batch = Batch(torch.zeros(1, *self.schema.shape, dtype=torch.uint8), self.victim)
+        batch = Batch(torch.zeros(1, *self.schema.shape, dtype=self.schema.dtype), self.victim)
         self.defense.observe(batch)
-        batch.labels()
+        if self.classes:
+            self.victim.warm_up()
+            batch.labels()
 
-    def _decide(self, batch: Batch) -> list[Decision]:
-        verdicts = self.defense.judge(batch, self.histories)
-        scores, fpr = verdicts.scores.tolist(), self.defense.settings.fpr
-        sound = [math.isfinite(score) for score in scores]
-        p_values = [
-            p if ok else 0.0 for p, ok in zip(verdicts.p_values.tolist(), sound, strict=True)
-        ]
-        passed = [p > fpr for p in p_values]
-        # Even `monitor` withholds the answer when the guard has no score to stand on.
-        rows = [row for row, ok in enumerate(sound if self.on_flag == "monitor" else passed) if ok]
+    def withholds(self, verdicts: Verdicts) -> np.ndarray:
+        """Which queries get no answer. Even `monitor` gives none without a score to stand on."""
+        if self.policy.kind == "reject":
+            return verdicts.flagged(self.defense.settings.fpr)
+        return np.asarray(~np.isfinite(verdicts.scores) & (self.policy.kind == "monitor"))
+
+    def decisions(self, verdicts: Verdicts, indices: Sequence[int | None]) -> list[Decision]:
+        flagged = verdicts.flagged(self.defense.settings.fpr).tolist()
+        p_values = np.where(np.isfinite(verdicts.scores), verdicts.p_values, 0.0).tolist()
+        labels = [None if index is None else self.classes[index] for index in indices]
+        return list(map(Decision, labels, indices, verdicts.scores.tolist(), p_values, flagged))
+
+    def _answers(self, batch: Batch, verdicts: Verdicts) -> list[int | None]:
+        """Under `label` and `decoy`, all work is done for every query, so time tells nothing."""
+        rows = np.flatnonzero(~self.withholds(verdicts)).tolist() if self.classes else []
         indices = dict(zip(rows, batch.labels(rows), strict=True)) if rows else {}
-        labels = {row: self.classes[index] for row, index in indices.items()}
-        return [
-            Decision(labels.get(row), indices.get(row), score, p_values[row], not passed[row])
-            for row, score in enumerate(scores)
-        ]
+        decoys = self.decoys(batch.queries) if self.decoys else None
+        for row in np.flatnonzero(verdicts.flagged(self.defense.settings.fpr)).tolist():
+            if decoys:
+                indices[row] = decoys[row]
+            elif indices.get(row) in self.policy.replaced:
+                indices[row] = self.policy.alarm
+        return [indices.get(row) for row in range(len(batch.queries))]

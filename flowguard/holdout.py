@@ -9,6 +9,8 @@ from torch import Tensor
 from flowguard.section import Section
 
 HELD_OUT_SHARE = 0.1
+# A query this common is no sample of new traffic, and holding it out could get it flagged for good.
+COMMON_SHARE, COMMON_COUNT = 0.002, 10
 
 
 def digests(queries: Tensor) -> np.ndarray:
@@ -22,8 +24,26 @@ def held_out(queries: Tensor, at_least: int = 0) -> Tensor:
 
     The order of the data does not matter, and copies of a query fall on the same side.
     """
-    distinct, ranks = np.unique(digests(queries), return_inverse=True)
-    return torch.from_numpy(ranks < max(at_least, round(HELD_OUT_SHARE * len(distinct))))
+    _, which, counts = np.unique(digests(queries), return_inverse=True, return_counts=True)
+    common = counts >= max(COMMON_COUNT, COMMON_SHARE * len(queries))
+    ranks = common.argsort(stable=True).argsort()
+    return torch.from_numpy(ranks[which] < max(at_least, round(HELD_OUT_SHARE * len(counts))))
+
+
+def held_out_groups(queries: Tensor, groups: np.ndarray, at_least: int) -> Tensor:
+    """Mark whole groups, by a hash of their names, up to a tenth of the distinct queries."""
+    names, which = np.unique(groups, return_inverse=True)
+    order = np.argsort([hashlib.blake2b(name.encode()).hexdigest() for name in names])
+    sizes = np.bincount(which[distinct(queries).numpy()], minlength=len(names))[order]
+    wanted = max(at_least, HELD_OUT_SHARE * sizes.sum())
+    return torch.from_numpy(np.isin(which, order[sizes.cumsum() - sizes < wanted]))
+
+
+def distinct(queries: Tensor) -> Tensor:
+    """Mark the first copy of each query, shape (n,)."""
+    first = torch.zeros(len(queries), dtype=torch.bool)
+    first[np.unique(digests(queries), return_index=True)[1]] = True
+    return first
 
 
 def marked_seen(seen: Section | None, queries: Tensor) -> Section:

@@ -2,12 +2,18 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 LINE_SECONDS = 30
 
 Item = TypeVar("Item")
+# Takes a line that the user should read, such as `print`.
+Tell = Callable[[str], None]
+
+
+def silent(line: str) -> None:
+    """Tell nobody."""
 
 
 def tracked(

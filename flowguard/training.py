@@ -1,6 +1,7 @@
 """The one training loop: seeded, resumable, with progress."""
 
 import hashlib
+import math
 import re
 import time
 from collections.abc import Callable
@@ -17,6 +18,10 @@ from flowguard.progress import tracked
 
 CHECKPOINT_SECONDS = 60
 WARM_UP_SHARE = 0.15
+# Checkpoints fall between rounds of this many steps, so a loss may keep state within a round.
+ROUND = 64
+# A run is hurried only once it lags its time budget by this share, so a quick one is exact.
+GRACE = 0.1
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -67,8 +72,12 @@ class Run:
         loss_at: Callable[[int], Tensor],
         steps: int,
         data: Tensor,
+        seconds: float = math.inf,
     ) -> None:
-        """Lower `loss_at(step)` at a rate that rises and falls; end in eval mode on the CPU."""
+        """Lower `loss_at(step)` at a rate that rises and falls; end in eval mode on the CPU.
+
+        If the steps would take over `seconds`, the rate follows the clock and the rest are left.
+        """
         shapes = [tuple(parameter.shape) for parameter in network.parameters()]
         task = hashlib.sha256(repr((self.seed, steps, shapes)).encode())
         task.update(data.contiguous().numpy().data)
@@ -76,16 +85,20 @@ class Run:
         file = f"{name}-{task.hexdigest()[:12]}.checkpoint"
         path = self.checkpoints / file if self.checkpoints else None
         peak, start, saved = optimiser.defaults["lr"], 0, time.monotonic()
+        began = saved
         if path and path.exists():
             state = torch.load(path, map_location=self.device, weights_only=True)
             network.load_state_dict(state["network"])
             optimiser.load_state_dict(state["optimiser"])
-            start = state["steps"]
+            start, began = state["steps"], began - state.get("seconds", 0)
         network.train()
         for step in tracked(
             range(start, steps), f"Training the {name}", self.progress, steps, start
         ):
-            done = (step + 0.5) / steps
+            late = ((time.monotonic() - began) / seconds - GRACE) / (1 - GRACE)
+            if late >= 1:
+                break
+            done = max((step + 0.5) / steps, late)
             for group in optimiser.param_groups:
                 group["lr"] = peak * min(done / WARM_UP_SHARE, (1 - done) / (1 - WARM_UP_SHARE))
             optimiser.zero_grad()
@@ -94,9 +107,10 @@ class Run:
                 raise FlowGuardError(f"Training the {name} diverged at step {step}.")
             loss.backward()
             optimiser.step()
-            if path and (time.monotonic() - saved > CHECKPOINT_SECONDS or step + 1 == steps):
+            due = (step + 1) % ROUND == 0 and time.monotonic() - saved > CHECKPOINT_SECONDS
+            if path and (due or step + 1 == steps):
+                saved = time.monotonic()
                 state = {"network": network.state_dict(), "optimiser": optimiser.state_dict()}
                 with replacing(path) as draft:
-                    torch.save({**state, "steps": step + 1}, draft)
-                saved = time.monotonic()
+                    torch.save({**state, "steps": step + 1, "seconds": saved - began}, draft)
         network.cpu().eval().requires_grad_(False)

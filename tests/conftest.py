@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import redis
+from grid import traffic
 from hypothesis import settings
 from support import crops, others
 
@@ -39,9 +40,12 @@ def java():
 
 
 @pytest.fixture(scope="session")
-def chromium():
-    need(shutil.which("chromium"), "chromium is not installed")
-    return shutil.which("chromium")
+def program():
+    def found(name):
+        need(shutil.which(name), f"{name} is not installed")
+        return shutil.which(name)
+
+    return found
 
 
 @pytest.fixture(scope="session")
@@ -119,3 +123,22 @@ def bundle_path(folder, train_file, trained):
 @pytest.fixture(scope="session")
 def bundle(bundle_path):
     return flowguard.Bundle.load(bundle_path)
+
+
+@pytest.fixture(scope="session")
+def table_file(folder):
+    traffic(3000, seed=0).to_csv(folder / "traffic.csv", index=False)
+    return folder / "traffic.csv"
+
+
+@pytest.fixture(scope="session")
+def ids_path(folder, table_file):
+    columns = flowguard.Columns("Label", ["Time"], {"app id": "category"})
+    victim = flowguard.train(table_file, columns=columns, epochs=4).bundle
+    flowguard.fit(table_file, victim, steps=1500).save(folder / "ids")
+    return folder / "ids"
+
+
+@pytest.fixture(scope="session")
+def ids(ids_path):
+    return flowguard.Bundle.load(ids_path)

@@ -18,17 +18,19 @@ SHAPE = (3, 16, 16)
 FLOWGUARD = str(Path(sys.executable).with_name("flowguard"))
 
 
-def crops(count, seed, names=("chelsea.png", "coffee.png", "motorcycle_left.png")):
-    """Random squares of sample photographs at 16 pixels, labelled by their photograph."""
+def crops(count, seed, names=("chelsea.png", "coffee.png", "motorcycle_left.png"), size=16):
+    """Random squares of sample photographs labelled by their photograph."""
     rng = np.random.default_rng(seed)
     photos = [
         Image.open(resources.files("skimage") / "data" / name).convert("RGB") for name in names
     ]
     labels, images = rng.integers(len(names), size=count), []
     for photo in (photos[label] for label in labels):
-        side = rng.uniform(80, 200)
-        left, top = (rng.uniform(0, size - side) for size in photo.size)
-        images.append(np.asarray(photo.resize((16, 16), box=(left, top, left + side, top + side))))
+        side = rng.uniform(80, 200) + (size > 80) * 90
+        left, top = (rng.uniform(0, whole - side) for whole in photo.size)
+        images.append(
+            np.asarray(photo.resize((size, size), box=(left, top, left + side, top + side)))
+        )
     return np.stack(images), np.array(names)[labels]
 
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from flowguard.cli import bundles, clients, log, research, servers
+from flowguard.cli import bundles, clients, log, research, servers, training
 
 app = typer.Typer(
     help="Guard a model served by TorchServe against data-free theft.",
@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for commands in (research.app, bundles.app, servers.app, log.app):
+for commands in (research.app, training.app, bundles.app, servers.app, log.app):
     app.add_typer(commands)
 app.add_typer(clients.app, name="clients")
 

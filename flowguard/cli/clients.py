@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import typer
 
 from flowguard.cli import options
-from flowguard.cli.table import write_csv
+from flowguard.spreadsheet import write_csv
 
 app = typer.Typer(help="Identities and their state, for prada and fdinet.", no_args_is_help=True)
 

@@ -12,14 +12,22 @@ BundleName = Annotated[
     str, typer.Argument(metavar="BUNDLE", help="A bundle's folder, or cifar10 for the shipped one.")
 ]
 Data = Annotated[
-    Path, typer.Argument(help="An image file or folder, an .npz, or CIFAR-10's binary folder.")
+    Path,
+    typer.Argument(
+        help="A CSV or Parquet table, an image or folder, an .npz, or CIFAR-10's binary folder."
+    ),
 ]
 Out = Annotated[Path, typer.Option(help="The folder to write.")]
 Fpr = Annotated[float, typer.Option(help="The share of legitimate queries that may be flagged.")]
-Defense = Annotated[str, typer.Option(help="flowguard, flowguard-ode, prada, fdinet or none.")]
+Defense = Annotated[
+    str, typer.Option(help="flowguard, flowguard-ode, prada, fdinet, none, or module:Class.")
+]
 Defenses = Annotated[
     list[str] | None,
-    typer.Option("--defense", help="flowguard, flowguard-ode, prada or fdinet. Repeat for more."),
+    typer.Option(
+        "--defense",
+        help="flowguard, flowguard-ode, prada, fdinet or module:Class. Repeat for more.",
+    ),
 ]
 Block = Annotated[
     str | None,
@@ -43,6 +51,10 @@ def run_of(seed: int, device: str | None, checkpoints: Path) -> "Run":
     from flowguard.training import Run
 
     return Run(seed, device or Run.device, checkpoints, progress=True)
+
+
+def tell(line: str) -> None:
+    print(line, flush=True)
 
 
 def given(**options: object) -> dict[str, object]:

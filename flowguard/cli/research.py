@@ -23,7 +23,9 @@ def demo(
 
 @app.command()
 def attack(
-    name: Annotated[str, typer.Argument(help="maze or disguide.")],
+    name: Annotated[
+        str, typer.Argument(help="maze, disguide, another in the manual, or module:Class.")
+    ],
     url: Annotated[str, typer.Option(help="Your own endpoint, ending in /predictions/MODEL.")],
     token: Annotated[
         str | None, typer.Option(envvar="FLOWGUARD_TOKEN", help="TorchServe's inference token.")
@@ -37,8 +39,15 @@ def attack(
     ] = "small",
     shape: Annotated[str, typer.Option(help="CHANNELSxHEIGHTxWIDTH.")] = "3x32x32",
     classes: Annotated[int, typer.Option(min=2, help="At least the number of classes.")] = 10,
+    bundle: Annotated[
+        str | None,
+        typer.Option(help="Take the classes and the query's form from here. Records need it."),
+    ] = None,
     data: Annotated[
-        Path | None, typer.Option(help="Real images, sent once, on which to measure fidelity.")
+        Path | None, typer.Option(help="Real queries, sent once, on which to measure fidelity.")
+    ] = None,
+    knows: Annotated[
+        Path | None, typer.Option(help="For a thief who needs it: its own DATA, or BUNDLE.")
     ] = None,
     out: options.Out = Path("runs/attack"),
     seed: options.Seed = 0,
@@ -47,17 +56,19 @@ def attack(
     """Try to clone a model that you serve. Run it again to resume."""
     if not (sides := re.fullmatch(r"([13])x([1-9]\d{0,2})x([1-9]\d{0,2})", shape.lower())):
         raise typer.BadParameter(f"--shape is like 3x32x32 or 1x28x28, not {shape!r}.")
+    from flowguard.bundle import Bundle
     from flowguard.eval.client import Endpoint
     from flowguard.eval.own_endpoint import attack_endpoint
     from flowguard.queries.images import ImageSchema
 
+    sizes = zip(("channels", "height", "width"), map(int, sides.groups()), strict=True)
+    known = Bundle.load(bundle) if bundle else Bundle(ImageSchema.model_validate(dict(sizes)), None)
     curve = attack_endpoint(
         name,
-        Endpoint(url, token),
-        ImageSchema.model_validate(
-            dict(zip(("channels", "height", "width"), map(int, sides.groups()), strict=True))
-        ),
-        classes=classes,
+        Endpoint(url, token, batch=2 * known.schema.batch, schema=known.schema),
+        known.schema,
+        classes=len(known.classes) or classes,
+        knows=knows,
         budget=budget,
         preset=preset,
         keys=key or (),
@@ -74,11 +85,14 @@ def attack(
 def evaluate(
     out: options.Out,
     scenario: Annotated[
-        str, typer.Argument(help="quick, paper, trained, theft, or a file.")
+        str, typer.Argument(help="quick, paper, trained, theft, adaptive, ids, or a file.")
     ] = "quick",
     bundle: Annotated[str, typer.Option(help="A bundle's folder.")] = "cifar10",
     data: Annotated[
-        Path, typer.Option(help="CIFAR-10's binary folder, or honest images not used in fitting.")
+        Path,
+        typer.Option(
+            help="CIFAR-10's binary folder, data not used in fitting, or the tables' folder."
+        ),
     ] = Path("data/cifar-10-batches-bin"),
     device: options.Device = None,
 ) -> None:

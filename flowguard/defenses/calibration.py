@@ -31,6 +31,15 @@ def queries_needed(fpr: float) -> int:
     return count if 1 / (count + 1) <= fpr else count + 1
 
 
+def true_rate(fpr: float, calibrated: int) -> tuple[float, float]:
+    """The 99% interval of the rate that a threshold from this many queries really gives."""
+    from scipy.special import betaincinv
+
+    rank = math.floor(fpr * (calibrated + 1))
+    low, high = betaincinv(rank, calibrated + 1 - rank, [0.005, 0.995]).tolist()
+    return low, high
+
+
 def on_target(fpr: float, calibrated: int, tested: int) -> tuple[float, float]:
     """The 99% interval of the rate that a test set shows, given the sizes of both sets."""
     from scipy.stats import betabinom

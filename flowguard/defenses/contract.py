@@ -1,9 +1,10 @@
 """What every defense is: fit, calibrate, score, judge. Higher scores are more suspicious."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -12,14 +13,16 @@ from torch import Tensor
 
 from flowguard.defenses.calibration import Calibration, queries_needed
 from flowguard.errors import FlowGuardError, reasons
-from flowguard.queries.images import ImageSchema
+from flowguard.queries.sources import Schema
+from flowguard.runtime import Scorer
 
 if TYPE_CHECKING:
     from flowguard.clients.histories import Histories
     from flowguard.defenses.material import Material
     from flowguard.victims.victim import Victim
 
-BATCH = 32
+
+Result = TypeVar("Result")
 
 
 class Batch:
@@ -30,20 +33,28 @@ class Batch:
         self.clients = clients
         self._victim = victim
         self.logits: Tensor | None = None
+        self.victim_seconds = 0.0
 
     def activations(self) -> list[Tensor]:
         """The output of each of the victim's blocks. Ask before `labels`, which then come free."""
-        self.logits, activations = self._victim.trace(self.queries)
+        self.logits, activations = self._timed(self._victim.trace, self.queries)
         return activations
 
     def labels(self, rows: list[int] | None = None) -> list[int]:
         """The victim's class index for each query, or for `rows` alone."""
         if self.logits is None and rows is None:
-            self.logits = self._victim.logits(self.queries)
+            self.logits = self._timed(self._victim.logits, self.queries)
         chosen = slice(None) if rows is None else rows
         known = self.logits
-        logits = self._victim.logits(self.queries[chosen]) if known is None else known[chosen]
-        return logits.argmax(1).tolist()
+        if known is None:
+            return self._timed(self._victim.logits, self.queries[chosen]).argmax(1).tolist()
+        return known[chosen].argmax(1).tolist()
+
+    def _timed(self, run: Callable[[Tensor], Result], queries: Tensor) -> Result:
+        began = time.perf_counter()
+        result = run(queries)
+        self.victim_seconds += time.perf_counter() - began
+        return result
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,11 @@ class Verdicts:
 
     scores: np.ndarray
     p_values: np.ndarray
+
+    def flagged(self, fpr: float) -> np.ndarray:
+        """A score that is not finite is a flag too."""
+        flags: np.ndarray = ~(self.p_values > fpr) | ~np.isfinite(self.scores)
+        return flags
 
 
 class Settings(BaseModel):
@@ -69,19 +85,28 @@ class Defense(ABC):
     settings_class: ClassVar[type[Settings]] = Settings
     # The settings that can change without a new calibration.
     serving_settings: ClassVar[frozenset[str]] = frozenset({"fpr"})
+    judges: ClassVar[frozenset[str]] = frozenset({"image", "records"})
+    needs_victim: ClassVar[bool] = False
+    needs_layers: ClassVar[bool] = False
     needs_identity: ClassVar[bool] = False
     needs_negatives: ClassVar[bool] = False
     least_calibration: ClassVar[int] = 1
     requests_a_batch: ClassVar[int] = 16
 
-    def __init__(self, settings: Settings, tensors: dict[str, Tensor], schema: ImageSchema) -> None:
+    def __init__(self, settings: Settings, tensors: dict[str, Tensor], schema: Schema) -> None:
         self.settings = settings
         self.tensors = tensors
         self.schema = schema
+        # A defense that is one module from queries to scores keeps it here, to be compiled.
+        self.scorer: Scorer | None = None
         self.prepare()
 
     def prepare(self) -> None:  # noqa: B027 - optional
         """Build from `self.tensors` whatever scoring needs."""
+
+    def learned(self) -> dict[str, Tensor]:
+        """The tensors that a new calibration leaves alone."""
+        return {name: t for name, t in self.tensors.items() if not name.startswith("calibration.")}
 
     @classmethod
     def configured(cls, values: dict[str, Any]) -> Settings:
@@ -105,10 +130,12 @@ class Defense(ABC):
 
     def calibration_from(self, observations: Iterable[Any]) -> dict[str, Tensor]:
         """The tensors that `judge` compares with, from what was observed of held-out batches."""
-        scores = torch.cat(list(observations)).double()
+        return self.query_calibration(torch.cat(list(observations)))
+
+    def query_calibration(self, scores: Tensor) -> dict[str, Tensor]:
         if not scores.isfinite().all():
             raise FlowGuardError(f"{self.name} gave a score that is not finite. Fit it again.")
-        return {"calibration.queries": scores.sort().values}
+        return {"calibration.queries": scores.double().sort().values}
 
     def check_calibration(self) -> None:
         """Refuse a rate that the stored calibration is too small to reach."""

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from flowguard.clients.histories import Histories, History
-from flowguard.defenses.contract import Batch, Defense, Settings, Verdicts
+from flowguard.defenses.contract import Batch, Settings, Verdicts
 from flowguard.defenses.material import Material
 from flowguard.defenses.per_client import ClientDefense
 from flowguard.defenses.sketch import sketched
 from flowguard.section import under
+from flowguard.victims.victim import LAYERS
 
-LAYERS = 5
 WINDOW = 50
 STAGE = WINDOW.bit_length()
 VOTES = math.floor(0.75 * WINDOW) + 1
@@ -63,6 +63,7 @@ class FDINet(ClientDefense):
     settings_class = FDINetSettings
     settings: FDINetSettings
     serving_settings = frozenset({"fpr", "block"})
+    needs_victim = needs_layers = True
     needs_negatives = True
 
     @classmethod
@@ -98,7 +99,7 @@ class FDINet(ClientDefense):
 
     def calibration_from(self, observations: Iterable[np.ndarray]) -> dict[str, Tensor]:
         rows = np.concatenate(list(observations))
-        alone = Defense.calibration_from(self, [torch.from_numpy(rows[:, 0])])
+        alone = self.query_calibration(torch.from_numpy(rows[:, 0]))
         return alone | super().calibration_from([rows])
 
     def judge(self, batch: Batch, histories: Histories | None) -> Verdicts:

@@ -1,47 +1,70 @@
 """What a defense may learn from."""
 
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from flowguard.defenses.contract import BATCH, Batch
-from flowguard.flow.velocity import Velocity
+from flowguard.defenses.contract import Batch
 from flowguard.progress import tracked
+from flowguard.queries.sources import Schema
 from flowguard.training import Run
 from flowguard.victims.victim import Victim
+
+SPARE_SHARE, MOST_SPARE = 0.15, 4000
+LEAST_SECONDS = 5.0
+
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
 class Material:
-    """Legitimate queries with the calibration share taken out, and other natural data if given."""
+    """Legitimate queries with the calibration share taken out, and other natural data if given.
 
+    `steps` is what the user asked of each network, and `deadline` a time on the monotonic clock.
+    """
+
+    schema: Schema
     queries: Tensor
     negatives: Tensor | None
     victim: Victim
     run: Run
-    steps: int
-    _flows: dict[tuple[int, int], Velocity] = field(default_factory=dict)
+    steps: int | None = None
+    deadline: float = math.inf
+    _made: dict[Hashable, Any] = field(default_factory=dict)
 
-    def flow(self, width: int, trained: bool = True) -> Velocity:
-        """The flow of this width, trained once for all the defenses that ask."""
-        from flowguard.flow.training import train_flow
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """Something costly, such as a flow, made once for all the defenses that ask."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: Made = self._made[key]
+        return made
 
-        steps = self.steps if trained else 0
-        if (width, steps) not in self._flows:
-            self._flows[width, steps] = train_flow(self.queries, self.run, steps=steps, width=width)
-        return self._flows[width, steps]
+    def seconds(self, share: float) -> float:
+        """That share of the time that is left."""
+        return max(LEAST_SECONDS, share * (self.deadline - time.monotonic()))
 
     def sample(self, queries: Tensor, most: int) -> Tensor:
         """Up to `most` of `queries`, in a seeded random order."""
         return queries[torch.randperm(len(queries), generator=self.run.generator("sample"))[:most]]
 
+    def split(self) -> tuple[Tensor, Tensor]:
+        """Queries to learn from, and spare ones on which to bring signals to one scale."""
+        queries = self.sample(self.queries, len(self.queries))
+        spare = min(MOST_SPARE, math.ceil(SPARE_SHARE * len(queries)))
+        return queries[spare:], queries[:spare]
+
     def batches(self, queries: Tensor, title: str) -> Iterator[Batch]:
-        return batches(queries, self.victim, title, self.run.progress)
+        return batches(queries, self.schema, self.victim, title, self.run.progress)
 
 
-def batches(queries: Tensor, victim: Victim, title: str, progress: bool) -> Iterator[Batch]:
+def batches(
+    queries: Tensor, schema: Schema, victim: Victim, title: str, progress: bool
+) -> Iterator[Batch]:
     """The queries in batches of the size that the request path uses."""
-    parts = queries.split(BATCH)
+    parts = queries.split(schema.batch)
     return (Batch(part, victim) for part in tracked(parts, title, progress, len(parts)))

@@ -4,20 +4,18 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from flowguard.defenses.contract import Batch
+from flowguard.defenses.contract import Batch, Defense
 from flowguard.defenses.material import Material
-from flowguard.defenses.on_flow import FlowDefense, FlowSettings
+from flowguard.defenses.on_flow import FlowSettings, flow_for
 from flowguard.flow.likelihood import log_likelihood
-from flowguard.flow.velocity import centred
-from flowguard.section import prefixed
 
 
 class LikelihoodSettings(FlowSettings):
     solver_steps: int = Field(20, ge=1, le=1000)
 
 
-class Likelihood(FlowDefense):
-    """The score is -log p(x), in nats."""
+class Likelihood(Defense):
+    """The score is -log p(x), in nats; for a large image, the sum over its tiles."""
 
     name = "flowguard-ode"
     settings_class = LikelihoodSettings
@@ -27,13 +25,15 @@ class Likelihood(FlowDefense):
 
     @classmethod
     def fit(cls, material: Material, settings: LikelihoodSettings) -> dict[str, Tensor]:
-        bits = torch.randint(
-            2, material.queries.shape[1:], generator=material.run.generator("probe")
-        )
-        return {"probe": 2.0 * bits - 1} | prefixed(
-            "flow", material.flow(settings.width).state_dict()
-        )
+        kind = flow_for(material.schema, settings)
+        bits = torch.randint(2, kind.shape, generator=material.run.generator("probe"))
+        return {"probe": 2.0 * bits - 1} | kind.fit(material)
+
+    def prepare(self) -> None:
+        self.kind = flow_for(self.schema, self.settings)
+        self.flow = self.kind.load(self.tensors)
 
     def observe(self, batch: Batch) -> Tensor:
-        x_1, probe = centred(batch.queries), self.tensors["probe"]
-        return -log_likelihood(self.flow, x_1, probe, self.settings.solver_steps)
+        x_1, probe = self.kind.points(batch.queries), self.tensors["probe"]
+        each = log_likelihood(self.flow, x_1, probe, self.settings.solver_steps)
+        return -each.view(len(batch.queries), -1).sum(1)

@@ -1,5 +1,6 @@
 """PRADA (Juuti et al., 2019): an honest client's distances between queries are close to normal."""
 
+import hashlib
 import json
 import math
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from scipy.stats import shapiro
 from flowguard.clients.histories import History
 from flowguard.defenses.contract import Batch, Settings
 from flowguard.defenses.per_client import ClientDefense
+from flowguard.queries.encoding import Encoder
+from flowguard.queries.records import RecordSchema
 
 CHECK_EVERY = 10
 CLASS_MINIMUM = 10
@@ -64,10 +67,23 @@ class Prada(ClientDefense):
     name = "prada"
     settings_class = PradaSettings
     settings: PradaSettings
+    needs_victim = True
+
+    def prepare(self) -> None:
+        super().prepare()
+        # Distances between raw records would be those of their widest column alone.
+        self.encoder = Encoder(self.schema) if isinstance(self.schema, RecordSchema) else None
+        self.dtype = np.dtype("<f4" if self.encoder else np.uint8)
+
+    def scope(self, model: str, victim: str) -> str:
+        """Encoded records can be compared only under one schema."""
+        encoding = self.schema.model_dump_json().encode()
+        suffix = f"-{hashlib.sha256(encoding).hexdigest()[:12]}" if self.encoder else ""
+        return super().scope(model, victim) + suffix
 
     def observe(self, batch: Batch) -> list[tuple[int, bytes]]:
-        pixels = (query.tobytes() for query in batch.queries.numpy())
-        return list(zip(batch.labels(), pixels, strict=True))
+        points = self.encoder(batch.queries) if self.encoder else batch.queries
+        return list(zip(batch.labels(), (row.tobytes() for row in points.numpy()), strict=True))
 
     def follow(self, history: History, observation: tuple[int, bytes]) -> tuple[float, int | None]:
         count, score, stage = json.loads(history.get("alarm", b"[0, 0, null]"))
@@ -80,7 +96,7 @@ class Prada(ClientDefense):
         history["alarm"] = json.dumps([count + 1, score, stage]).encode()
         return score, stage
 
-    def _measure(self, history: History, label: int, pixels: bytes) -> None:
+    def _measure(self, history: History, label: int, point: bytes) -> None:
         """Record the least distance to the class's stored queries; store this one if it is far."""
         growing = GrowingSet(*json.loads(history.get(f"class {label}", b"[]")))
         distance = 0.0
@@ -88,8 +104,10 @@ class Prada(ClientDefense):
             # A swap may have raised `stored`, which leaves some slots empty.
             slots = range(min(growing.count, self.settings.stored))
             kept = b"".join([history.get(f"query {label} {slot}", b"") for slot in slots])
-            rows = np.frombuffer(kept, np.uint8).reshape(-1, len(pixels))
-            distance = float(cdist(rows, np.frombuffer(pixels, np.uint8)[None]).min())
+            own = np.frombuffer(point, self.dtype)[None]
+            distance = float(
+                cdist(np.frombuffer(kept, self.dtype).reshape(-1, own.size), own).min()
+            )
             distances = (
                 history.get("distances", b"") + np.array((label, distance), DISTANCE).tobytes()
             )
@@ -97,6 +115,6 @@ class Prada(ClientDefense):
             if distance <= growing.threshold:
                 return
         # The oldest gives way, so that a thief cannot fill the set with photographs for good.
-        history[f"query {label} {growing.count % self.settings.stored}"] = pixels
+        history[f"query {label} {growing.count % self.settings.stored}"] = point
         growing.add(distance)
         history[f"class {label}"] = json.dumps(list(vars(growing).values())).encode()

@@ -13,8 +13,8 @@ def draw_sketch(values: int, generator: torch.Generator) -> dict[str, Tensor]:
 
 
 def sketched(activations: Tensor, sketch: dict[str, Tensor]) -> Tensor:
-    """Shape (n, channels, height, width) -> (n, at most SKETCH_SIZE)."""
+    """Shape (n, channels, ...) -> (n, at most SKETCH_SIZE)."""
     # Channels last is the order in memory, so flattening copies nothing.
-    signed = activations.permute(0, 2, 3, 1).flatten(1) * sketch["signs"]
+    signed = activations.movedim(1, -1).flatten(1) * sketch["signs"]
     sums = signed.new_zeros(len(signed), min(SKETCH_SIZE, signed.shape[1]))
     return sums.scatter_add_(1, sketch["buckets"].expand_as(signed), signed)

@@ -1,41 +1,96 @@
-"""Train the velocity field. The only module that imports flow_matching, which is CC BY-NC."""
+"""Train the velocity fields. The only module that imports flow_matching, which is CC BY-NC."""
+
+import math
+from collections.abc import Callable
 
 import torch
 from flow_matching.path import CondOTProbPath
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from flowguard.flow.denoiser import LEAST_NOISE, MOST_NOISE, Denoiser
+from flowguard.flow.tiles import Tiling
 from flowguard.flow.velocity import ROUNDING_VARIANCE, Velocity, centred
+from flowguard.queries.encoding import Encoder
 from flowguard.training import Run
 
 BATCH = 64
+RECORD_BATCH = 256
 # The closed form is fitted to 8,192 images of 32 pixels, or as many larger ones as take that room.
 MOMENT_VALUES = 8192 * 3 * 32 * 32
+# The share of records that get more noise than signal, which only the likelihood needs.
+DROWNED_SHARE = 0.05
 
 
-def train_flow(images: Tensor, run: Run, *, steps: int, width: int) -> Velocity:
-    """Minimise |v(x_t, t) - (x_1 - x_0)|^2 on canonical `images`."""
-    _, channels, rows, columns = images.shape
-    flow = run.build(lambda: Velocity((channels, rows, columns), width))
-    sample = torch.randperm(len(images), generator=run.generator("moments"))
-    sample = sample[: max(BATCH, MOMENT_VALUES // images[0].numel())]
-    coefficients = flow.spectrum(centred(images[sample]).to(run.device))
+def train_flow(
+    images: Tensor, tiling: Tiling, run: Run, *, steps: int, width: int, seconds: float
+) -> Velocity:
+    """Minimise |v(x_t, t) - (x_1 - x_0)|^2 on tiles of canonical `images`."""
+    flow = run.build(lambda: Velocity(tiling.shape, width))
+    count, generator = (
+        max(BATCH, MOMENT_VALUES // math.prod(tiling.shape)),
+        run.generator("moments"),
+    )
+    sample = (
+        tiling.draw(images, count, generator)
+        if tiling.cuts
+        else images[torch.randperm(len(images), generator=generator)[:count]]
+    )
+    coefficients = flow.spectrum(centred(sample).to(run.device))
     flow.mean.copy_(coefficients.mean(0))
     flow.variance.copy_(coefficients.var(0, correction=0) + ROUNDING_VARIANCE)
-    optimiser = torch.optim.AdamW(flow.parameters(), lr=3e-3, betas=(0.9, 0.98), fused=True)
-    path = CondOTProbPath()
 
-    def loss_at(step: int) -> Tensor:
-        generator = run.generator("flow", step)
-        batch = images[torch.randint(len(images), (BATCH,), generator=generator)]
-        x_1 = flow.spectrum(centred(batch).to(run.device))
+    def loss(generator: torch.Generator) -> Tensor:
+        x_1 = flow.spectrum(centred(tiling.draw(images, BATCH, generator)).to(run.device))
         # The basis is orthonormal, so the path and the loss are the same in it as in pixels.
         x_0 = torch.randn(x_1.shape, generator=generator).to(run.device)
         # Late times, where the image shows through the noise, are drawn more often.
         t = torch.rand(BATCH, generator=generator).sqrt().to(run.device)
-        point = path.sample(x_0=x_0, x_1=x_1, t=t)
+        point = CondOTProbPath().sample(x_0=x_0, x_1=x_1, t=t)
         parts = flow.parts(point.x_t, point.t, run.autocast())
         return functional.mse_loss(parts.gaussian + parts.learned, point.dx_t)
 
-    run.optimise("flow", flow, optimiser, loss_at, steps, images)
+    _optimise(flow, loss, run, steps, images, seconds)
     return flow
+
+
+def train_denoiser(
+    rows: Tensor, encoder: Encoder, run: Run, *, steps: int, width: int, seconds: float
+) -> Denoiser:
+    """The same path on canonical `rows`, mostly at times when the record shows through."""
+    flow = run.build(lambda: Denoiser(encoder.size, width))
+
+    def loss(generator: torch.Generator) -> Tensor:
+        x_1 = encoder(rows[torch.randint(len(rows), (RECORD_BATCH,), generator=generator)])
+        draws, drowned = torch.rand(2, RECORD_BATCH, generator=generator)
+        noise = torch.where(drowned < DROWNED_SHARE, MOST_NOISE, LEAST_NOISE).pow(draws)
+        x_0 = torch.randn(x_1.shape, generator=generator)
+        x_0, x_1, noise = x_0.to(run.device), x_1.to(run.device), noise.to(run.device)
+        point = CondOTProbPath().sample(x_0=x_0, x_1=x_1, t=1 / (1 + noise))
+        with run.autocast():
+            error = flow.denoised(point.x_t, point.t) - x_1
+        # The error in velocity is this over the noise; the floor keeps quiet rows from swamping it.
+        return (error / (noise.clamp(max=1)[:, None] + 0.1)).square().mean()
+
+    _optimise(flow, loss, run, steps, rows, seconds)
+    return flow
+
+
+def _optimise(
+    flow: nn.Module,
+    loss: Callable[[torch.Generator], Tensor],
+    run: Run,
+    steps: int,
+    data: Tensor,
+    seconds: float,
+) -> None:
+    optimiser = torch.optim.AdamW(flow.parameters(), lr=3e-3, betas=(0.9, 0.98), fused=True)
+    run.optimise(
+        "flow",
+        flow,
+        optimiser,
+        lambda step: loss(run.generator("flow", step)),
+        steps,
+        data,
+        seconds,
+    )

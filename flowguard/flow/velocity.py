@@ -17,6 +17,11 @@ def centred(queries: Tensor) -> Tensor:
     return queries / 127.5 - 1
 
 
+def to_bytes(images: Tensor) -> Tensor:
+    """Images in [-1, 1] as the 8-bit queries that a real endpoint takes."""
+    return ((images.detach() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu().contiguous()
+
+
 @dataclass(frozen=True)
 class Parts:
     """A velocity as spectral coefficients: the closed form, and what the network adds to it."""
@@ -54,6 +59,11 @@ class Velocity(nn.Module):
         with precision or nullcontext():
             output = self.network(views.flatten(1, 2), t)
         return Parts(gaussian, self.spectrum(output.float()) * (self.variance / spread).sqrt())
+
+    def whitened(self, x_1: Tensor) -> Tensor:
+        """Coefficients -> images in which each frequency of legitimate traffic has one spread."""
+        gain = (self.variance + 4 * ROUNDING_VARIANCE).rsqrt()
+        return self.spectrum.inverse((x_1 - self.mean) * gain)
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         """The field at images `x`, shape (n, channels, height, width)."""

@@ -1,4 +1,4 @@
-"""The body of a request -> its queries, each one canonical pixels or the reason why not."""
+"""The body of a request -> its queries, each one canonical or the reason why not."""
 
 import base64
 import io
@@ -10,7 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowguard.errors import RequestError, TooLargeError
+from flowguard.queries.arrays import read_header
 from flowguard.queries.images import ImageSchema, PixelBudget, as_images
+from flowguard.queries.record_bodies import from_csv, from_objects
+from flowguard.queries.sources import Schema
 
 MAX_QUERIES = 1024
 IMAGE_KEYS = ("image", "b64", "data")
@@ -26,7 +29,7 @@ class Body:
     many: bool
 
 
-def read_body(fields: Mapping[str, object], schema: ImageSchema) -> Body:
+def read_body(fields: Mapping[str, object], schema: Schema) -> Body:
     """Decode a raw body (one field) or a form (one field a part)."""
     if len(fields) > 1:
         return _many(list(fields.values()), schema)
@@ -34,23 +37,33 @@ def read_body(fields: Mapping[str, object], schema: ImageSchema) -> Body:
     if isinstance(value, str):
         value = value.encode(errors="replace")
     if isinstance(value, bytes | bytearray):
-        if value.startswith(np.lib.format.MAGIC_PREFIX):
+        if value.startswith(np.lib.format.MAGIC_PREFIX) and isinstance(schema, ImageSchema):
             return Body(list(schema.from_array(_read_npy(bytes(value)))), many=True)
         if value[:64].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
             value = _read_json(value)
     if value is None or value in (b"", {}):
+        raw = "an image" if isinstance(schema, ImageSchema) else "CSV"
         raise RequestError(
-            "The body is empty, or its Content-Type header is missing. Send an image with "
+            f"The body is empty, or its Content-Type header is missing. Send {raw} with "
             "Content-Type: application/octet-stream, or JSON with Content-Type: application/json."
         )
     if isinstance(value, dict) and "instances" in value:
         return _many(value["instances"], schema)
-    return Body([_one(value, schema, PixelBudget())], many=False)
+    if isinstance(schema, ImageSchema):
+        return Body([_one(value, schema, PixelBudget())], many=False)
+    if isinstance(value, list):
+        return _many(value, schema)
+    if isinstance(value, bytes | bytearray):
+        records = from_csv(bytes(value), schema)
+        return Body(records, many=len(records) > 1)
+    return Body(from_objects([value], schema), many=False)
 
 
-def _many(instances: object, schema: ImageSchema) -> Body:
+def _many(instances: object, schema: Schema) -> Body:
     if not isinstance(instances, list) or not instances:
-        raise RequestError('"instances" must be a list of one or more images.')
+        raise RequestError('"instances" must be a list of one or more queries.')
+    if not isinstance(schema, ImageSchema):
+        return Body(from_objects(instances, schema), many=True)
     _limit(len(instances))
     budget = PixelBudget()
     return Body([_one(instance, schema, budget) for instance in instances], many=True)
@@ -117,9 +130,7 @@ def _read_pixels(value: object, schema: ImageSchema) -> np.ndarray:
 def _read_npy(data: bytes) -> np.ndarray:
     file = io.BytesIO(data)
     try:
-        first = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read(file)
+        shape, fortran, dtype = read_header(file)
         # Unlike np.load, this neither unpickles nor allocates what the header claims.
         flat = np.frombuffer(data, dtype, math.prod(shape), file.tell())
         array = flat.reshape(shape, order="F" if fortran else "C")

@@ -1,71 +1,93 @@
 """DATA, as commands and functions take it -> canonical tensors, a chunk at a time."""
 
+import math
 import os
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from flowguard.errors import FlowGuardError, RequestError
-from flowguard.queries import cifar10
+from flowguard.queries import cifar10, tables
+from flowguard.queries.arrays import StoredImages
 from flowguard.queries.images import ImageSchema, as_images
+from flowguard.queries.sources import Chunk, Schema, Skip, Source
 
 CHUNK = 256
+CHUNK_BYTES = 10_000_000
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
-Data = str | os.PathLike[str] | np.ndarray
-Skip = Callable[[FlowGuardError], None]
+
+class Frame(Protocol):
+    """A pandas DataFrame."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+Data = str | os.PathLike[str] | np.ndarray | Frame | Source
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """Canonical queries, with the row number or relative path of each."""
-
-    ids: list[str]
-    queries: Tensor
-
-
-@dataclass(frozen=True)
-class Dataset:
+class Dataset(Source):
     """Images as an array (n, height, width, channels) or as files. `labels` index `classes`."""
 
-    images: np.ndarray | list[Path]
+    images: np.ndarray | StoredImages | list[Path]
     ids: Sequence[object]
     labels: np.ndarray | None = None
     classes: Sequence[str] = ()
 
-    def chunks(self, schema: ImageSchema, skip: Skip | None = None) -> Iterator[Chunk]:
-        """An unreadable file raises, or goes to `skip` if there is one."""
-        for start in range(0, len(self.ids), CHUNK):
-            ids = [str(name) for name in self.ids[start : start + CHUNK]]
-            part = self.images[start : start + CHUNK]
+    def chunks(self, schema: Schema, skip: Skip | None = None) -> Iterator[Chunk]:
+        if not isinstance(schema, ImageSchema):
+            raise FlowGuardError(f"The bundle takes a table ({', '.join(tables.SUFFIXES)}).")
+        images = self.images
+        each = math.prod(schema.shape if isinstance(images, list) else images.shape[1:])
+        size = max(1, min(CHUNK, CHUNK_BYTES // each))
+        starts = range(0, len(self.ids), size)
+        stored = images.slices(size) if isinstance(images, StoredImages) else None
+        for start in starts:
+            ids = [str(name) for name in self.ids[start : start + size]]
+            part = next(stored) if stored else images[start : start + size]  # type: ignore[index]
             if isinstance(part, np.ndarray):
                 yield Chunk(ids, torch.from_numpy(schema.from_array(part).copy()))
-                continue
-            decoded = {}
-            for name, path in zip(ids, part, strict=True):
-                try:
-                    decoded[name] = schema.decode(path.read_bytes())
-                except (RequestError, OSError) as error:
-                    fault = FlowGuardError(f"{path}: {error}")
-                    if skip is None:
-                        raise fault from error
-                    skip(fault)
-            if decoded:
+            elif decoded := dict(_decoded(ids, part, schema, skip)):
                 yield Chunk(list(decoded), torch.from_numpy(np.stack(list(decoded.values()))))
 
-    def queries(self, schema: ImageSchema) -> Tensor:
-        """Every image, shape (n, *schema.shape)."""
-        return torch.cat([chunk.queries for chunk in self.chunks(schema)]).contiguous()
+    def truth(self, schema: Schema) -> np.ndarray | None:
+        return None if self.labels is None else np.array(self.classes, dtype=object)[self.labels]
+
+    def thinned(self, most: int) -> "Dataset":
+        """At most `most` of the files, spread evenly. Arrays stay whole."""
+        if not isinstance(self.images, list) or len(self.images) <= most:
+            return self
+        rows = np.linspace(0, len(self.images) - 1, most).astype(int)
+        labels = None if self.labels is None else self.labels[rows]
+        paths, ids = ([each[row] for row in rows] for each in (self.images, self.ids))
+        return Dataset(paths, ids, labels, self.classes)  # type: ignore[arg-type]
 
 
-def open_data(data: Data) -> Dataset:
-    """An array, an image file or folder, an .npz or .npy, or CIFAR-10's binary folder or file."""
+def _decoded(
+    ids: list[str], paths: list[Path], schema: ImageSchema, skip: Skip | None
+) -> Iterator[tuple[str, np.ndarray]]:
+    for name, path in zip(ids, paths, strict=True):
+        try:
+            yield name, schema.decode(path.read_bytes())
+        except (RequestError, OSError) as error:
+            fault = FlowGuardError(f"{path}: {error}")
+            if skip is None:
+                raise fault from error
+            skip(fault)
+
+
+def open_data(data: Data) -> Source:
+    """A table, an array, an image file or folder, an .npz or .npy, or CIFAR-10's binary form."""
+    if isinstance(data, Source):
+        return data
+    if hasattr(data, "columns"):
+        return tables.Table(data)
     if not isinstance(data, str | os.PathLike):
         images = as_images(np.asarray(data))
         return Dataset(images, range(len(images)))
@@ -80,6 +102,10 @@ def open_data(data: Data) -> Dataset:
         return _open_folder(path)
     if suffix in (".npz", ".npy"):
         return _open_arrays(path)
+    if suffix in tables.SUFFIXES:
+        return tables.Table(path)
+    if suffix in (".xlsx", ".xls", ".ods", ".gz", ".zip", ".json", ".jsonl", ".arff"):
+        raise FlowGuardError(f"{path} cannot be read as it is. Save the table as CSV or Parquet.")
     return Dataset([path], [path.name])
 
 
@@ -101,23 +127,8 @@ def _open_folder(folder: Path) -> Dataset:
 
 
 def _open_arrays(path: Path) -> Dataset:
-    try:
-        stored = np.load(path)
-        arrays = {"x": stored} if isinstance(stored, np.ndarray) else dict(stored)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise FlowGuardError(f"{path} is damaged, or holds pickled objects.") from error
-    key = next(iter(arrays)) if len(arrays) == 1 else "x"
-    if key not in arrays:
-        raise FlowGuardError(f"{path} needs its images in an array x; it holds {sorted(arrays)}.")
-    try:
-        images = as_images(arrays[key])
-    except RequestError as error:
-        raise FlowGuardError(f"{path}: {error}") from error
-    if key == "y" or "y" not in arrays:
+    images = StoredImages(path)
+    if (names := images.labels()) is None:
         return Dataset(images, range(len(images)))
-    if arrays["y"].size != len(images):
-        raise FlowGuardError(
-            f"{path} has {len(images)} images, but y has shape {arrays['y'].shape}."
-        )
-    classes, labels = np.unique(arrays["y"].ravel(), return_inverse=True)
+    classes, labels = np.unique(names, return_inverse=True)
     return Dataset(images, range(len(images)), labels, [str(name) for name in classes])

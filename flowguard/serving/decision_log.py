@@ -1,45 +1,93 @@
 """The operator's record of every verdict: JSON Lines, with no query, key or token in it."""
 
+import fcntl
+import glob
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from flowguard.errors import FlowGuardError
 
 FORMAT = 1
+MEGABYTES, KEPT = 100, 20
 
 Record = dict[str, Any]
 
+logger = logging.getLogger(__name__)
+_compact = json.JSONEncoder(separators=(",", ":")).encode
+
 
 class DecisionLog:
-    """`common` fields, such as the model's name, go on every line."""
+    """`common` fields, such as the model's name, go on every line.
 
-    def __init__(self, path: Path, **common: object) -> None:
-        self.path, self.common = path, common
+    At `megabytes` the file is renamed with the time, and the latest `kept` of those stay.
+    """
+
+    def __init__(
+        self, path: Path, megabytes: float = MEGABYTES, kept: int = KEPT, **common: object
+    ) -> None:
+        self.path, self.limit, self.kept, self.common = path, megabytes * 1e6, kept, common
         path.parent.mkdir(parents=True, exist_ok=True)
         self.append([])
 
     def append(self, records: list[Record]) -> None:
-        head = {"format": FORMAT, "time": round(time.time(), 3), **self.common}
-        text = "".join(
-            json.dumps(head | record, separators=(",", ":")) + "\n" for record in records
-        )
+        start = _compact({"format": FORMAT, "time": round(time.time(), 3), **self.common})[:-1]
+        data = "".join(f"{start},{_compact(record)[1:]}\n" for record in records).encode()
         # One appending write keeps workers' lines whole; opening each time allows rotation.
         descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        with os.fdopen(descriptor, "wb", buffering=0) as file:
-            file.write(text.encode())
+        try:
+            if data and os.write(descriptor, data) < len(data):
+                raise OSError("the disk is full")
+            if os.fstat(descriptor).st_size >= self.limit:
+                self._rotate(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def offer(self, records: list[Record]) -> bool:
+        """Append if possible. The queries were checked, so a full disk need not stop the model."""
+        try:
+            self.append(records)
+        except OSError as error:
+            logger.error("The decision log cannot be written: %s", error)
+            return False
+        return True
+
+    def _rotate(self, descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        # Another worker may have got there first.
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), self.path.stat()):
+                self.path.rename(f"{self.path}.{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}")
+                self.path.touch(0o600)
+                for old in rotated(self.path)[: -self.kept]:
+                    old.unlink()
 
 
-def read_log(path: Path, offset: int = 0) -> Iterator[Record]:
+def rotated(path: Path) -> list[Path]:
+    """The earlier files of a log, oldest first."""
+    return sorted(path.parent.glob(f"{glob.escape(path.name)}.[0-9]*T[0-9]*Z"))
+
+
+def read_all(path: Path, holding: str = "") -> Iterator[Record]:
+    """The records of a log and of its earlier files; only lines `holding` that text."""
+    for file in (*rotated(path), path):
+        yield from read_log(file, holding=holding)
+
+
+def read_log(path: Path, offset: int = 0, holding: str = "") -> Iterator[Record]:
     """The records from byte `offset` on. A line that a full disk cut short is left out."""
     if not path.is_file():
         raise FlowGuardError(f"There is no decision log at {path}. Name the server's --workdir.")
+    wanted = json.dumps(holding)[1:-1].encode()
     with path.open("rb") as file:
         file.seek(offset)
-        for line in file:
+        for line in (line for line in file if wanted in line):
             try:
                 # A cut line has the next record glued to it.
                 record = json.loads(line[line.rindex(b'{"format":') :])

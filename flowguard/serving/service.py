@@ -9,15 +9,16 @@ import numpy as np
 import torch
 
 from flowguard.clients.identity import Keys, TrustedHeader
-from flowguard.defenses.contract import BATCH
 from flowguard.errors import RejectedError, RequestError, StoreError, UnavailableError
 from flowguard.guard import Decision, Guard
 from flowguard.queries.bodies import read_body
 from flowguard.serving.decision_log import DecisionLog, Record
+from flowguard.serving.meter import Meter
 
 logger = logging.getLogger(__name__)
 
 REJECTED = RejectedError("This query does not look like legitimate traffic.")
+NO_EXPLANATIONS = RequestError("This model gives no explanations.")
 UNAVAILABLE = UnavailableError("The query could not be checked, so it was not answered. Try again.")
 
 
@@ -33,18 +34,32 @@ class Request:
         pairs = ((name.lower(), value.lower()) for name, value in self.headers.items())
         return (action, "true") in pairs
 
+    @property
+    def describes(self) -> bool:
+        """A real describe call is an empty item. Any client can forge one: answer as if public."""
+        return not self.fields and self.asks_to("describe")
+
 
 @dataclass(frozen=True)
 class Response:
     status: int
     body: dict[str, object]
 
+    @classmethod
+    def of(cls, error: RequestError) -> "Response":
+        return cls(error.status, {"error": {"code": error.code, "message": str(error)}})
+
+
+def decision_record(decision: Decision, status: int, client: str | None = None) -> Record:
+    score = decision.score if math.isfinite(decision.score) else None
+    return {"client": client, "status": status, **vars(decision), "score": score}
+
 
 @dataclass
 class Item:
     """One query on its way. It is unavailable until a verdict or another error says otherwise."""
 
-    pixels: np.ndarray | None = None
+    query: np.ndarray | None = None
     client: str = ""
     outcome: Decision | RequestError = UNAVAILABLE
 
@@ -52,14 +67,13 @@ class Item:
         if isinstance(self.outcome, Decision) and self.outcome.label is not None:
             return Response(200, {"label": self.outcome.label, "index": self.outcome.index})
         error = REJECTED if isinstance(self.outcome, Decision) else self.outcome
-        return Response(error.status, {"error": {"code": error.code, "message": str(error)}})
+        return Response.of(error)
 
     def record(self) -> Record:
-        record: Record = {"client": self.client or None, "status": self.response().status}
-        if isinstance(self.outcome, RequestError):
-            return record | {"error": self.outcome.code}
-        score = self.outcome.score
-        return record | vars(self.outcome) | {"score": score if math.isfinite(score) else None}
+        client, outcome = self.client or None, self.outcome
+        if isinstance(outcome, RequestError):
+            return {"client": client, "status": outcome.status, "error": outcome.code}
+        return decision_record(outcome, REJECTED.status if outcome.label is None else 200, client)
 
 
 @dataclass
@@ -86,14 +100,15 @@ class Service:
     guard: Guard
     log: DecisionLog
     identity: Keys | TrustedHeader | None = None
+    meter: Meter | None = None
 
     def respond(self, requests: Sequence[Request]) -> list[Response]:
         """No request's content, however bad, changes another's response."""
         jobs = [self._read(request) for request in requests]
-        waiting = [item for job in jobs for item in job.items if item.pixels is not None]
+        waiting = [item for job in jobs for item in job.items if item.query is not None]
         try:
-            for start in range(0, len(waiting), BATCH):
-                self._judge(waiting[start : start + BATCH])
+            for start in range(0, len(waiting), size := self.guard.schema.batch):
+                self._judge(waiting[start : start + size])
         except StoreError as error:
             logger.error("%s", error)
         self._log(requests, jobs)
@@ -102,7 +117,7 @@ class Service:
     def _read(self, request: Request) -> Job:
         try:
             if request.asks_to("explain"):
-                raise RequestError("This model gives no explanations.")
+                return Job([Item(outcome=NO_EXPLANATIONS)])
             client = self.identity.identify(request.headers) if self.identity else ""
             body = read_body(request.fields, self.guard.schema)
         except RequestError as error:
@@ -118,7 +133,7 @@ class Service:
 
     def _judge(self, items: list[Item]) -> None:
         try:
-            queries = np.stack([item.pixels for item in items if item.pixels is not None])
+            queries = np.stack([item.query for item in items if item.query is not None])
             decisions = self.guard.decide(
                 torch.from_numpy(queries), [item.client for item in items]
             )
@@ -139,8 +154,11 @@ class Service:
             for request, job in zip(requests, jobs, strict=True)
             for position, item in enumerate(job.items)
         ]
-        try:
-            self.log.append(records)
-        except OSError as error:
-            # These queries were checked, so a full disk need not take the model down too.
-            logger.error("The decision log cannot be written: %s", error)
+        self.note(records)
+
+    def note(self, records: list[Record]) -> None:
+        """Log and count them."""
+        logged = self.log.offer(records)
+        if self.meter:
+            self.meter.count(records, logged, self.guard.seconds)
+            self.guard.seconds.clear()

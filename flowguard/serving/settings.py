@@ -4,12 +4,13 @@ import os
 import tomllib
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from flowguard.clients.histories import MAX_CLIENTS, Store
 from flowguard.clients.identity import Keys, TrustedHeader
 from flowguard.clients.sqlite_store import SqliteStore
 from flowguard.errors import FlowGuardError, reasons
+from flowguard.serving.decision_log import KEPT, MEGABYTES
 
 VARIABLE = "FLOWGUARD_CONFIG"
 FILE = "flowguard.toml"
@@ -22,6 +23,8 @@ class RuntimeSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     log: Path = Path("decisions.jsonl")
+    log_megabytes: PositiveFloat = MEGABYTES
+    log_files: PositiveInt = KEPT
     store: str = Field("clients.sqlite", pattern=r"^((redis|rediss|unix)://.+|[^:]+)$")
     max_clients: PositiveInt = MAX_CLIENTS
     secret_file: Path = Path("secret")

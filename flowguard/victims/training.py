@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from flowguard.queries.encoding import Encoder
+from flowguard.queries.records import RecordSchema
 from flowguard.training import Run
+from flowguard.victims.mlp import MLP
 from flowguard.victims.vgg import VGG16
 
 BATCH = 128
+LEAST_BATCHES = 100
 
 
 def shifted(images: Tensor, generator: torch.Generator) -> Tensor:
@@ -49,4 +53,30 @@ def train_vgg(
 
     data = torch.cat([images.flatten(), labels.view(torch.uint8), torch.tensor([flip]).byte()])
     run.optimise("victim", network, optimiser, loss_at, epochs * batches, data)
+    return network
+
+
+def train_mlp(
+    rows: Tensor,
+    labels: Tensor,
+    schema: RecordSchema,
+    classes: int,
+    run: Run,
+    *,
+    epochs: int,
+    width: float,
+) -> MLP:
+    """Fit to canonical `rows`. Rare classes, which intrusions are, count for more."""
+    encoder = Encoder(schema)
+    network = run.build(lambda: MLP(encoder.size, classes, width))
+    optimiser = torch.optim.AdamW(network.parameters(), lr=3e-3, fused=True)
+    weights = labels.bincount(minlength=classes).clamp(min=1).rsqrt().to(run.device)
+
+    def loss_at(step: int) -> Tensor:
+        chosen = torch.randint(len(rows), (BATCH,), generator=run.generator("rows", step))
+        logits = network(encoder(rows[chosen]).to(run.device))
+        return functional.cross_entropy(logits, labels[chosen].to(run.device), weights)
+
+    steps = epochs * max(LEAST_BATCHES, math.ceil(len(rows) / BATCH))
+    run.optimise("victim", network, optimiser, loss_at, steps, torch.column_stack([rows, labels]))
     return network

@@ -1,67 +1,53 @@
-"""A stored victim, ready to answer."""
+"""What a victim is to the rest of the library, and how a stored one is opened."""
 
-from typing import Literal
+from abc import ABC, abstractmethod
+from pkgutil import resolve_name
 
-import torch
-from pydantic import BaseModel, ConfigDict, PositiveFloat
-from torch import Tensor, nn
-from torch.nn.utils import fuse_conv_bn_eval
+from torch import Tensor
 
-from flowguard.queries.images import ImageSchema
+from flowguard.errors import FlowGuardError
+from flowguard.queries.sources import Schema
 from flowguard.section import Section
-from flowguard.victims.vgg import VGG16
+
+# FDINet reads this many layers.
+LAYERS = 5
+VICTIMS = {
+    "vgg16-bn": "flowguard.victims.stock:StockVictim",
+    "mlp": "flowguard.victims.stock:StockVictim",
+    "onnx": "flowguard.victims.graph:GraphVictim",
+}
 
 
-class VictimSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class Victim(ABC):
+    """Canonical queries -> classes."""
 
-    architecture: Literal["vgg16-bn"] = "vgg16-bn"
-    width: PositiveFloat = 1.0
-    classes: tuple[str, ...]
+    @abstractmethod
+    def logits(self, queries: Tensor) -> Tensor:
+        """Shape (n, classes); the highest is the answer."""
 
+    @abstractmethod
+    def trace(self, queries: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The logits and the output of LAYERS layers, from one pass."""
 
-def stored(network: VGG16, settings: VictimSettings) -> Section:
-    """The network in float16. From here on, those values are the reference."""
-    state = network.state_dict().items()
-    tensors = {name: value.half() if value.is_floating_point() else value for name, value in state}
-    return Section.of(settings.model_dump(), tensors)
-
-
-def bare_network(section: Section, schema: ImageSchema) -> VGG16:
-    """The victim as it was trained, in float32: the reference for labels and for cost."""
-    settings = VictimSettings(**section.settings)
-    with torch.device("meta"):
-        network = VGG16(schema.channels, len(settings.classes), settings.width)
-    network.load_state_dict(section.tensors(), assign=True)
-    return network.float().eval().requires_grad_(False)
+    def warm_up(self) -> None:  # noqa: B027 - optional
+        """Do now whatever would otherwise delay a later query."""
 
 
-class Victim:
-    """Canonical queries -> logits, with batch norm folded into the convolutions."""
-
-    def __init__(self, section: Section, schema: ImageSchema) -> None:
-        self.network = bare_network(section, schema)
-        for block in self.network.blocks:
-            assert isinstance(block, nn.Sequential)
-            for index, layer in enumerate(list(block)):
-                if isinstance(layer, nn.Conv2d):
-                    block[index] = fuse_conv_bn_eval(layer, block[index + 1])  # type: ignore[arg-type]
-                    block[index + 1] = nn.Identity()
-        self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+class NoVictim(Victim):
+    """Stands in a bundle that was fitted for `wrap`."""
 
     def logits(self, queries: Tensor) -> Tensor:
-        """Shape (n, classes)."""
-        logits: Tensor = self.network(_floats(queries))
-        return logits
+        raise FlowGuardError("This defense reads the victim's answers. Give `fit` a --victim.")
 
     def trace(self, queries: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The logits and the output of each block, from one pass."""
-        from captum.attr import LayerActivation
-
-        layers = [*self.network.blocks, self.network.head]
-        *activations, logits = LayerActivation(self.network, layers).attribute(_floats(queries))
-        return logits, activations
+        return self.logits(queries), []
 
 
-def _floats(queries: Tensor) -> Tensor:
-    return queries.contiguous(memory_format=torch.channels_last) / 255
+def open_victim(section: Section | None, schema: Schema, device: str = "cpu") -> Victim:
+    if section is None:
+        return NoVictim()
+    if section.settings.get("architecture") not in VICTIMS:
+        raise FlowGuardError("The bundle's victim is of an unknown kind. Upgrade FlowGuard.")
+    kind = resolve_name(VICTIMS[section.settings["architecture"]])
+    victim: Victim = kind(section, schema, device)
+    return victim

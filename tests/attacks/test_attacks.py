@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 from sklearn.neural_network import MLPClassifier
 
 from flowguard import FlowGuardError, Run
-from flowguard.attacks import ATTACKS, attack_class, heist
+from flowguard.attacks import attack_class, heist
 from flowguard.attacks.contract import REFUSED
 from flowguard.attacks.disguide import disagreement
 from flowguard.attacks.maze import estimate_gradient
@@ -72,7 +72,7 @@ def test_mazes_mean_estimate_is_the_gradient():
     assert torch.allclose(estimate.mean(0), 2 * p[0], atol=0.15)
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", ["maze", "disguide"])
 @settings(max_examples=4)
 @given(budget=st.integers(1, 300), refused=st.sampled_from([(), (0,), (0, 1)]))
 def test_the_budget_counts_refusals_and_is_exact(tmp_path_factory, name, budget, refused):

@@ -69,6 +69,8 @@ def test_an_archive_is_reproducible_and_holds_one_defense(bundle_path, tmp_path)
     stored = [name for name in zipfile.ZipFile(first).namelist() if name.startswith("bundle/")]
     assert [name.split("-")[0] for name in stored] == [
         "bundle/flowguard",
+        "bundle/graphs",
+        "bundle/int8",
         "bundle/manifest.json",
         "bundle/victim",
     ]

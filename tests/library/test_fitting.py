@@ -13,7 +13,7 @@ from flowguard import Bundle, FlowGuardError, Guard, Run, training
 from flowguard.defenses.calibration import Calibration, queries_needed
 from flowguard.holdout import held_out, unseen
 from flowguard.victims import training as victim_training
-from flowguard.victims.victim import bare_network
+from flowguard.victims.stock import bare_network
 
 
 def test_the_victim_learns_and_folding_keeps_its_logits(trained, honest):
@@ -40,6 +40,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, honest, monkey
         return shifted(*arguments)
 
     monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(training, "ROUND", 1)
     monkeypatch.setattr(victim_training, "shifted", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         weights(Run(device="cpu", checkpoints=tmp_path))
@@ -143,8 +144,8 @@ def edit_manifest(folder, **changes):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda folder: edit_manifest(folder, format=2, new=1), "Upgrade"),
-        (lambda folder: edit_manifest(folder, query={"height": 0}), "query.height"),
+        (lambda folder: edit_manifest(folder, format=99, new=1), "Upgrade"),
+        (lambda folder: edit_manifest(folder, query={"kind": "image", "height": 0}), "height"),
         (lambda folder: (folder / "manifest.json").write_text("{"), "damaged"),
         (lambda folder: next(folder.glob("victim*")).write_bytes(b"x"), "checksum"),
         (lambda folder: next(folder.glob("prada*")).unlink(), "missing"),

@@ -9,6 +9,7 @@ from torch.distributions import Normal
 from flowguard import Run
 from flowguard.flow.likelihood import log_likelihood
 from flowguard.flow.spectrum import Spectrum
+from flowguard.flow.tiles import Tiling
 from flowguard.flow.training import train_flow
 from flowguard.flow.velocity import Velocity, centred
 
@@ -59,7 +60,14 @@ def test_any_size_has_an_orthonormal_spectrum_and_a_field(channels, height, widt
 
 
 def test_the_network_improves_on_the_closed_form(honest):
-    flow = train_flow(canonical(honest[:1000]), Run(device="cpu"), steps=250, width=16)
+    flow = train_flow(
+        canonical(honest[:1000]),
+        Tiling((3, 16, 16)),
+        Run(device="cpu"),
+        steps=250,
+        width=16,
+        seconds=600,
+    )
     x_1 = flow.spectrum(centred(canonical(honest[1000:])))
     x_0 = draw(len(x_1), *SHAPE).float()
     parts = flow.parts(torch.lerp(x_0, x_1, 0.9), torch.tensor([0.9]))

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -50,12 +51,14 @@ def test_a_score_depends_on_the_query_alone(bundle, honest, defense):
     [
         ("flowguard", "reject", 0),
         ("flowguard", "monitor", 1),
+        ("flowguard", "decoy", 1),
+        ("flowguard", "label:coffee.png", 1),
         ("prada", "reject", 1),
         ("fdinet", "monitor", 1),
     ],
 )
 def test_the_victim_runs_at_most_once(bundle, defense, policy, passes):
-    calls = []
+    calls, bundle = [], replace(bundle, int8=None)
     with bundle.victim.network.register_forward_hook(lambda *_: calls.append(None)):
         Guard(bundle, defense, policy).check(fakes("noise", 8))
     assert len(calls) == passes

@@ -78,7 +78,7 @@ def test_a_rerun_reuses_finished_work(finished, bundle_path):
     assert (finished / "out" / "results.json").read_text() == before
 
 
-def test_the_report_stands_alone_in_a_browser(finished, chromium, tmp_path):
+def test_the_report_stands_alone_in_a_browser(finished, program, tmp_path):
     page = tmp_path / "report.html"
     page.write_bytes((finished / "out" / "report.html").read_bytes())
     quiet = "disable-gpu disable-quic no-first-run disable-background-networking"
@@ -86,7 +86,7 @@ def test_the_report_stands_alone_in_a_browser(finished, chromium, tmp_path):
     flags = [f"--{flag}" for flag in ("headless", "dump-dom", "disable-sync", *quiet.split())]
     flags += [f"--user-data-dir={tmp_path / 'profile'}"] + ["--no-sandbox"] * (os.geteuid() == 0)
     dom = subprocess.run(
-        [chromium, *flags, page.as_uri()], capture_output=True, text=True, timeout=120
+        [program("chromium"), *flags, page.as_uri()], capture_output=True, text=True, timeout=120
     ).stdout
     assert "<title>FlowGuard evaluation</title>" in dom
     assert "&lt;script&gt;" in dom
@@ -135,6 +135,6 @@ def test_the_client_and_the_attack_command(archive, bundle, honest, tmp_path):
             Endpoint(server.url("down"), server.token).labels(queries, keys)
         with pytest.raises(EndpointError, match="400"):
             Endpoint(server.url("m"), "wrong").labels(queries)
-        os.kill(Management(server.workdir).version("m")["workers"][0]["pid"], signal.SIGSTOP)
+        os.kill(Management.of(server.workdir).version("m")["workers"][0]["pid"], signal.SIGSTOP)
         with pytest.raises(EndpointError, match="timed out"):
             Endpoint(server.url("m"), server.token, timeout=0.3).labels(queries)

@@ -24,9 +24,11 @@ def server(archive, tmp_path_factory):
         archive(name="watched", on_flag="monitor"),
     ]
     with serve(archives, tmp_path_factory.mktemp("a server")) as running:
-        workers = Management(running.workdir).version("m")["workers"]
+        workers = Management.of(running.workdir).version("m")["workers"]
         yield running
-        assert Management(running.workdir).version("m")["workers"] == workers, "a worker restarted"
+        assert Management.of(running.workdir).version("m")["workers"] == workers, (
+            "a worker restarted"
+        )
 
 
 def records(server, response):

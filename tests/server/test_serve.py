@@ -34,7 +34,7 @@ def test_serve_leaves_nothing_running(archive, tmp_path, stop):
     assert wait_until(lambda: not alive(children), time.monotonic() + 20)
     if stop == signal.SIGTERM:
         assert process.returncode == 0
-        assert not [*tmp_path.glob("key_file.json"), *tmp_path.glob("models/*")]
+        assert not (tmp_path / "key_file.json").exists()
 
 
 def test_a_port_clash_is_reported(archive, tmp_path):

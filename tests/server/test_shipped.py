@@ -19,7 +19,7 @@ from flowguard.attacks.synthetic import FAMILIES, synthetic
 from flowguard.defenses.calibration import on_target
 from flowguard.eval.client import Endpoint
 from flowguard.eval.evaluate import evaluate
-from flowguard.victims.victim import bare_network
+from flowguard.victims.stock import bare_network
 
 ROOT = Path(__file__).parents[2]
 

@@ -23,7 +23,7 @@ def server(archive, tmp_path_factory):
 
 
 def in_service(server):
-    versions = [each["modelVersion"] for each in Management(server.workdir).versions("m")]
+    versions = [each["modelVersion"] for each in Management.of(server.workdir).versions("m")]
     return versions, [Archive.open(path).version for path in server.workdir.models.iterdir()]
 
 

@@ -1,17 +1,23 @@
-"""CSV on standard output that is safe to open in a spreadsheet."""
+"""CSV, by default on standard output, that is safe to open in a spreadsheet."""
 
 import csv
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import TextIO
 
 FORMULA = re.compile(r"(?!-?\d+(\.\d+)?\Z)[=+\-@\t\r]")
 
 
-def write_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(header)
-    writer.writerows(map(_cell, row) for row in rows)
+def write_csv(
+    header: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None
+) -> None:
+    writer = csv.writer(file or sys.stdout, lineterminator="\n")
+    lines = ([*map(_cell, row)] for row in rows)
+    # The first row comes before the header, so that input that cannot be read prints nothing.
+    writer.writerows([header, *islice(lines, 1)])
+    writer.writerows(lines)
 
 
 def _cell(value: object) -> object:

@@ -1,0 +1,100 @@
+"""A user's own .mar and a bundle -> a .mar that gives the same answers to accepted queries."""
+
+import json
+import os
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from flowguard.archiver.archive import MANIFEST, Archive
+from flowguard.archiver.writing import Serving, check_name, guard_files, write_archive
+from flowguard.bundle import Bundle
+from flowguard.errors import FlowGuardError
+from flowguard.queries.images import ImageSchema
+
+BUNDLE = "flowguard-bundle"
+STOCK_CLASSIFIER = ImageSchema(height=224, width=224, resize=256)
+PROBABILITIES = (
+    "Accepted queries get all that the original gave. If that includes probabilities, each answer "
+    "teaches a thief far more than a label would: return labels alone where you can."
+)
+
+
+def wrap(
+    archive: str | os.PathLike[str],
+    bundle: Bundle | str | os.PathLike[str],
+    defense: str = "flowguard",
+    *,
+    name: str | None = None,
+    on_flag: str = "reject",
+    out: str | os.PathLike[str] = "model_store",
+    workers: int | None = None,
+    batch: int | None = None,
+    delay: int | None = None,
+    mean: Sequence[float] = (),
+    std: Sequence[float] = (),
+) -> Path:
+    """Write the guarded archive and return its path. Settings left out stay the original's.
+
+    The handler's `mean` and `std` are measured when it loads, unless they are given.
+    """
+    original, bundle = Archive.open(archive), Bundle.of(bundle)
+    check_name(name := name or original.model)
+    if original.defense:
+        raise FlowGuardError(f"{archive} is guarded already. Wrap the original.")
+    if on_flag not in ("reject", "monitor"):
+        raise FlowGuardError("`wrap` cannot write your handler's answers: use reject or monitor.")
+    if not isinstance(bundle.schema, ImageSchema):
+        raise FlowGuardError(
+            "`wrap` guards image models. For records, use `fit --victim` and `pack`."
+        )
+    chosen = bundle.defense(defense)
+    if chosen.needs_victim or chosen.needs_identity:
+        raise FlowGuardError(f"{defense} reads the victim or the client, which `wrap` cannot see.")
+    if (mean or std) and (
+        not {len(mean), len(std)} <= {1, bundle.schema.channels} or min(std) <= 0
+    ):
+        raise FlowGuardError("Give both --mean and a positive --std: one value, or one a channel.")
+    files, model, config = _unpacked(original.path)
+    if model["handler"] == "image_classifier" and bundle.schema != STOCK_CLASSIFIER:
+        raise FlowGuardError(
+            "TorchServe's image_classifier scales colour images to 256 pixels and crops 224. "
+            "Fit the bundle with --size 224 --resize 256."
+        )
+    added = guard_files(replace(bundle, victim_section=None, int8=None), chosen, BUNDLE)
+    if clash := files.keys() & {*added, "flowguard.py"}:
+        raise FlowGuardError(f"{archive} has a file {min(clash)}, which the guard needs.")
+    own: dict[str, object] = {
+        "defense": defense,
+        "on_flag": on_flag,
+        "mean": list(mean),
+        "std": list(std),
+    }
+    own |= {"original": model, "share_cores": workers is not None}
+    least = config.get("minWorkers", 1)
+    config = {"minWorkers": least, "maxWorkers": least} | config | {"flowguard": own}
+    config |= Serving(workers, batch, delay or (1 if batch else None)).config()
+    wrapped = model | {
+        "modelName": name,
+        "handler": "flowguard.handlers.wrapped",
+        "configFile": "flowguard-config.yaml",
+    }
+    return write_archive(files | added, wrapped, config, chosen, out)
+
+
+def _unpacked(path: Path) -> tuple[dict[str, bytes], dict[str, Any], dict[str, Any]]:
+    """Its files, its manifest's entry for the model, and its configuration."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            files = {e.filename: archive.read(e) for e in archive.infolist() if not e.is_dir()}
+        model = json.loads(files.pop(MANIFEST))["model"]
+        config = yaml.safe_load(files[model["configFile"]]) if "configFile" in model else {}
+        if "envelope" in model or "handler" not in model:
+            raise ValueError("it needs a handler, and no envelope")
+        return files, model, json.loads(json.dumps(config or {}))
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, yaml.YAMLError) as error:
+        raise FlowGuardError(f"{path} cannot be wrapped: {error}") from error

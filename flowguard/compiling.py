@@ -1,0 +1,34 @@
+"""The quickest forms of a victim and a defense that this machine can run."""
+
+from dataclasses import replace
+
+import torch
+
+from flowguard import runtime
+from flowguard.bundle import Bundle
+from flowguard.defenses.contract import Defense
+from flowguard.section import Section
+from flowguard.victims.quick import QuickVictim
+from flowguard.victims.stock import StockVictim
+from flowguard.victims.victim import Victim, open_victim
+
+
+def compiled(bundle: Bundle, defense: Defense) -> Bundle:
+    """The bundle with this defense's graph, so that a worker is quick from its first query."""
+    if not defense.scorer:
+        return replace(bundle, graphs=None)
+    graph = runtime.exported(defense.scorer.network, torch.zeros(2, *bundle.schema.shape))
+    return replace(bundle, graphs=Section.of({}, {defense.name: runtime.as_tensor(graph)}))
+
+
+def quickened(bundle: Bundle, defense: Defense, device: str) -> Victim:
+    """Ready the defense for `device`, and return the victim to run there."""
+    if defense.scorer:
+        graph = bundle.graphs.tensors().get(defense.name) if bundle.graphs else None
+        defense.scorer = runtime.Scorer(defense.scorer.network, graph, device)
+    if device != "cpu":
+        return open_victim(bundle.victim_section, bundle.schema, device)
+    victim, suits = bundle.victim, runtime.available() and not defense.needs_layers
+    if bundle.int8 and suits and isinstance(victim, StockVictim):
+        return QuickVictim(victim, bundle.int8, bundle.schema.shape)
+    return victim

@@ -1,0 +1,138 @@
+"""Random scalar fields, from which pictures get their outlines, shading and texture.
+
+Each takes the coordinates of a grid, shape (n, 2, height, width), from about -1 to 1, and gives
+`layers` fields of about unit size, shape (n, layers, height, width).
+"""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from flowguard.negatives.dice import Dice
+
+
+def standardised(x: Tensor) -> Tensor:
+    x = x - x.mean((2, 3), keepdim=True)
+    return x * (x.square().mean((2, 3), keepdim=True) + 1e-8).rsqrt()
+
+
+def power_law(dice: Dice, layers: int, size: tuple[int, ...], low: float, high: float) -> Tensor:
+    """Gaussian noise whose amplitude falls as a power of frequency, sometimes streaked."""
+    rows, columns = torch.fft.fftfreq(size[0])[:, None], torch.fft.rfftfreq(size[1])
+    angle = _angles(dice, 1)
+    stretch = torch.where(dice.chance(0.3), dice.scale(1, 8), 1)
+    along, across = (
+        rows * angle.cos() + columns * angle.sin(),
+        columns * angle.cos() - rows * angle.sin(),
+    )
+    radius = (along * stretch).square() + across.square() + dice.scale(0.01, 0.1).square()
+    noise = torch.view_as_complex(dice.normal(layers, *radius.shape[2:], 2))
+    amplitude = (radius.log() * (-dice.uniform(low, high) / 2)).exp()
+    return standardised(torch.fft.irfft2(noise * amplitude, size))
+
+
+def clouds(dice: Dice, grid: Tensor, layers: int) -> Tensor:
+    noise = power_law(dice, layers, grid.shape[2:], 1.2, 4)
+    if dice.one_in(2):
+        noise = functional.grid_sample(
+            noise, grid.permute(0, 2, 3, 1), "bilinear", "reflection", False
+        )
+    noise = standardised(noise.abs()) if dice.one_in(3) else noise
+    return noise - _sparser(dice, layers)
+
+
+def bodies(dice: Dice, grid: Tensor, layers: int) -> Tensor:
+    """Positive inside an ellipse, a box, a diamond or a stroke."""
+    x, y = _turned(dice, grid, layers, dice.pick([0.25, 0.4, 0.6]))
+    reach = _sizes(dice, layers, 0.7)
+    thin = dice.scale(dice.pick([0.03, 0.3, 0.3]), 1, layers)
+    x, y = x / reach, y / (reach * thin)
+    form = dice.pick(["round", "round", "box", "diamond"])
+    if form == "round":
+        return 3 * (1 - torch.hypot(x, y))
+    return 3 * (1 - (x.abs().maximum(y.abs()) if form == "box" else x.abs() + y.abs()))
+
+
+def wedges(dice: Dice, grid: Tensor, layers: int) -> Tensor:
+    """Positive on one side of a line, or of several lines that face a point."""
+    sides = dice.pick([1, 3, 3, 4, 4, 5, 6] if layers > 2 else [1])
+    x, y = _turned(dice, grid, layers, dice.pick([0.3, 0.45, 0.6]))
+    x = x * dice.scale(0.6, 2.5, layers)
+    reach = _sizes(dice, layers, 0.5) * (sides > 1)
+    jitter = dice.uniform(0, 0.35)
+    turns = (
+        (side + jitter * dice.uniform(-1, 1, layers)) * math.tau / sides for side in range(sides)
+    )
+    return (
+        6 * (reach - reduce(torch.maximum, (x * a.cos() + y * a.sin() for a in turns)))
+        if sides > 1
+        else 4 * x
+    )
+
+
+def horizons(dice: Dice, grid: Tensor, layers: int) -> Tensor:
+    """Positive below a line that is nearly level."""
+    height, tilt = dice.normal(2, layers, 1, 1).unbind(1)
+    return 4 * (grid[:, 1:] - 0.5 * height + 0.12 * tilt * grid[:, :1])
+
+
+def waves(dice: Dice, grid: Tensor, layers: int) -> Tensor:
+    """Stripes, checks, rings or spokes."""
+    x, y = _turned(dice, grid, layers, 0.5)
+    form, rate = dice.pick(["stripes", "checks", "rings", "spokes"]), dice.scale(2, 30, layers)
+    if form == "checks":
+        return 2 * (rate * x).sin() * (rate * y).sin() - _sparser(dice, layers)
+    phase = x if form == "stripes" else torch.hypot(x, y) if form == "rings" else y.atan2(x) / 2
+    return 1.5 * (rate * phase).sin() - _sparser(dice, layers).clamp(max=1.3)
+
+
+def cells(dice: Dice, grid: Tensor, layers: int) -> Tensor:
+    """Highest in the cell of the nearest point."""
+    sites = dice.uniform(0.3, 0.7)[..., None] * dice.normal(2, layers, 1, 1)
+    distance = torch.hypot(
+        grid[:, :1] - sites[:, 0], (grid[:, 1:] - sites[:, 1]) * dice.scale(0.6, 2)
+    )
+    return 8 * (distance.amin(1, keepdim=True) - distance) + dice.scale(0.1, 1)
+
+
+def network(dice: Dice, grid: Tensor, layers: int) -> Tensor:
+    """A random function of position."""
+    x = grid.flatten(2)
+    for _ in range(dice.pick([2, 3, 5])):
+        x = dice.normal(8, x.shape[1]) @ x * dice.pick([1, 2]) / math.sqrt(x.shape[1])
+        x = dice.pick([torch.tanh, torch.sin, torch.abs])(x + 0.5 * dice.normal(8, 1))
+    fields = standardised((dice.normal(layers, 8) @ x).unflatten(2, grid.shape[2:]))
+    return fields - _sparser(dice, layers)
+
+
+def _sizes(dice: Dice, layers: int, largest: float) -> Tensor:
+    """Mostly falling from layer to layer, and mostly small, as the parts of things are."""
+    sizes = largest * dice.scale(0.1, 1, layers) ** dice.scale(0.5, 1.3)
+    return sizes if dice.one_in(4) else sizes.sort(1, descending=True).values
+
+
+def _sparser(dice: Dice, layers: int) -> Tensor:
+    """A level that rises from layer to layer, so that later ones leave earlier ones in sight."""
+    return dice.uniform(0.3, 0.8) * torch.arange(1.0, layers + 1).log()[:, None, None]
+
+
+def _angles(dice: Dice, layers: int) -> Tensor:
+    """Often upright or level, as made things and horizons are."""
+    angle = dice.uniform(0, 4, layers)
+    return angle.lerp(angle.round(), dice.uniform(-1, 2).clamp(0, 1)) * math.pi / 2
+
+
+def _turned(dice: Dice, grid: Tensor, layers: int, spread: float) -> tuple[Tensor, Tensor]:
+    angle, centre = _angles(dice, layers), spread * dice.normal(2, layers, 1, 1)
+    x, y = grid[:, :1] - centre[:, 0], grid[:, 1:] - centre[:, 1]
+    return x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()
+
+
+FIELDS: tuple[Callable[[Dice, Tensor, int], Tensor], ...] = (
+    *(clouds, clouds, bodies, bodies, bodies, bodies, wedges, wedges),
+    *(waves, cells, cells, network),
+)

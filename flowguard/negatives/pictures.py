@@ -1,0 +1,113 @@
+"""Pictures that are no photograph, made as like the user's own as a program can make them.
+
+They borrow real colours and spectra, so that a critic has to learn structure to tell them apart.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from flowguard.negatives.collage import collage
+from flowguard.negatives.colours import palette_of, some_of
+from flowguard.negatives.dice import Dice
+from flowguard.negatives.fields import power_law, standardised
+
+GROUP, GENES = 16, 160
+NEW_SHARE, MUTATION = 0.5, 0.06
+
+
+def bred(styles: Tensor, fitness: Tensor, generator: torch.Generator) -> Tensor:
+    """The next styles, shape (n, GENES): altered copies of the fittest, and some new ones."""
+    parents = styles[fitness.multinomial(len(styles), True, generator=generator)]
+    fresh, draws = torch.rand(2, *styles.shape, generator=generator)
+    newcomers = torch.arange(len(styles))[:, None] < NEW_SHARE * len(styles)
+    return torch.where(newcomers | (draws < MUTATION), fresh, parents)
+
+
+def negative_pictures(real: Tensor, styles: Tensor, generator: torch.Generator) -> Tensor:
+    """GROUP negatives in each style, from as many real pictures; all in [-1, 1]."""
+    made = []
+    for part, genes in zip(real.split(GROUP), styles.tolist(), strict=True):
+        dice = Dice(len(part), generator, genes)
+        recipe = dice.pick([*[collage] * 20, *[convolved] * 3, scrambled, overlaid])
+        pictures = recipe(dice, part)
+        made.append(pictures if recipe is overlaid else finished(dice, pictures, part))
+    return torch.cat(made).clamp(-1, 1)
+
+
+def convolved(dice: Dice, real: Tensor) -> Tensor:
+    """Noise grown through random convolutions."""
+    doublings, (height, width) = dice.pick([1, 2, 2, 3, 4]), real.shape[2:]
+    x = dice.normal(12, math.ceil(height / 2**doublings), math.ceil(width / 2**doublings))
+    mode, noise = dice.pick(["nearest", "bilinear", "bicubic"]), dice.pick([0, 0, 0.3])
+    for _ in range(doublings):
+        x = functional.interpolate(x, scale_factor=2, mode=mode)
+        kernel = Dice(12, dice.generator).normal(12, 3, 3)
+        smooth = dice.pick([0, 1, 3]) * kernel.mean((2, 3), keepdim=True)
+        x = functional.conv2d(x + noise * dice.normal(1, *x.shape[2:]), kernel + smooth, padding=1)
+        x = dice.pick([torch.relu, torch.relu, torch.tanh, torch.abs])(x / (x.std() + 1e-6))
+    x = (dice.normal(real.shape[1], 12) @ x.flatten(2)).unflatten(2, x.shape[2:])
+    x = standardised(x[:, :, :height, :width])
+    if dice.one_in(2):
+        return (x * dice.scale(0.2, 2)).tanh()
+    return _recoloured(dice, x, real)
+
+
+def scrambled(dice: Dice, real: Tensor) -> Tensor:
+    """A real picture's spectrum with random phases."""
+    phases = torch.fft.rfft2(dice.normal(1, *real.shape[2:])).sgn()
+    phases[:, :, 0, 0] = 1
+    shuffled: Tensor = torch.fft.irfft2(torch.fft.rfft2(real) * phases, real.shape[2:])
+    return shuffled
+
+
+def overlaid(dice: Dice, real: Tensor) -> Tensor:
+    """A real picture with a probe hidden in its finest detail, of 8 to 40 grey levels."""
+    noise = power_law(dice, dice.pick([1, real.shape[1]]), real.shape[2:], -2, 0.3)
+    return real + dice.scale(8, 40) / 127.5 * (noise.sign() if dice.one_in(2) else noise)
+
+
+def finished(dice: Dice, x: Tensor, real: Tensor) -> Tensor:
+    """What a thief does to pass for a camera: grain, blur or sharpening, and real statistics."""
+    grain = power_law(dice, x.shape[1], x.shape[2:], 0, 1.8)
+    grain = grain[:, :1].lerp(grain, dice.scale(0.05, 0.7))
+    x = x + grain * dice.scale(0.004, 0.08) * dice.chance(0.6)
+    blurred = functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+    x = x.lerp(blurred, dice.uniform(-0.5, 0.9) * dice.chance(0.4))
+    # Most photographs have been stored with their colour at half resolution.
+    tint = x - x.mean(1, keepdim=True)
+    smeared = functional.avg_pool2d(tint, 3, 1, 1, count_include_pad=False)
+    x = x + (smeared - tint) * dice.chance(0.5)
+    if dice.one_in(5):
+        x = _with_spectrum_of(real, x)
+    if not dice.one_in(3):
+        middle = x.mean((1, 2, 3), keepdim=True)
+        gain = (dice.uniform(0.3, 0.8) / (x.std((1, 2, 3), keepdim=True) + 0.03)) ** 0.6
+        x = (x - middle) * gain + middle * dice.uniform(0.5, 1)
+    elif dice.one_in(4):
+        order = x.flatten(2).argsort(2)
+        x = x.flatten(2).scatter(2, order, real.flatten(2).sort(2).values).view_as(x)
+    grey = torch.where(dice.chance(0.08), 1, dice.uniform(-0.6, 0.5) * dice.chance(0.4))
+    return x.lerp(x.mean(1, keepdim=True), grey)
+
+
+def _recoloured(dice: Dice, x: Tensor, real: Tensor) -> Tensor:
+    """Each channel of `x` goes along the difference of two real colours."""
+    ends = some_of(dice, palette_of(dice, real), 2 * x.shape[1]).chunk(2, dim=2)
+    mixed = ((ends[0] - ends[1]) @ x.flatten(2)).view_as(x)
+    return real.mean((2, 3), keepdim=True) + 0.4 * mixed
+
+
+def _with_spectrum_of(real: Tensor, x: Tensor) -> Tensor:
+    """`x` filtered to have each real picture's energy in every ring of frequency."""
+    radius = torch.hypot(torch.fft.fftfreq(x.shape[2])[:, None], torch.fft.rfftfreq(x.shape[3]))
+    rings = functional.one_hot((10 * radius.sqrt()).ceil().long().flatten()).float()
+    own, wanted = (torch.fft.rfft2(each).flatten(2) for each in (x, real))
+    have, want = (each.abs().square().mean(1, keepdim=True) @ rings for each in (own, wanted))
+    gain = ((want + 1e-3) / (have + 1e-3)).sqrt().clamp(max=8)
+    gain[:, :, 0] = 1
+    shaped = (own * (gain @ rings.T)).unflatten(2, radius.shape)
+    filtered: Tensor = torch.fft.irfft2(shaped, x.shape[2:])
+    return filtered

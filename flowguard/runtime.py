@@ -1,0 +1,72 @@
+"""ONNX graphs: from a torch module, into a bundle, and onto onnxruntime."""
+
+import io
+import warnings
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+OPSET = 17
+CUDA = "CUDAExecutionProvider"
+EAGER_CALLS = 100
+
+
+def exported(network: nn.Module, example: Tensor) -> bytes:
+    """A graph with the input "x", for batches of any size."""
+    file = io.BytesIO()
+    # The tracing exporter takes a tenth of the newer one's time, and warns of every constant.
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            network, (example,), file,  # type: ignore[arg-type]
+            input_names=["x"], dynamic_axes={"x": {0: "n"}}, opset_version=OPSET, dynamo=False,
+        )  # fmt: skip
+    return file.getvalue()
+
+
+def as_tensor(graph: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(graph, np.uint8).copy())
+
+
+def session(graph: bytes | Tensor, device: str = "cpu") -> Any:
+    """It takes as many threads as torch does, and the GPU if onnxruntime was built for one."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    # Threads that spin while they wait make every model crawl once the cores are shared.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    content = graph if isinstance(graph, bytes) else graph.numpy().tobytes()
+    gpu = device != "cpu" and CUDA in onnxruntime.get_available_providers()
+    providers = [(CUDA, {"device_id": torch.device(device).index or 0})] if gpu else []
+    return onnxruntime.InferenceSession(content, options, [*providers, "CPUExecutionProvider"])
+
+
+def available() -> bool:
+    """An archive runs without these too, in eager torch."""
+    return all(map(find_spec, ("onnx", "onnxruntime")))
+
+
+class Scorer:
+    """A network from float queries to scores, run in the quickest way at hand.
+
+    Without a ready `graph`, one is exported once enough calls have come to repay that.
+    """
+
+    def __init__(
+        self, network: nn.Module, graph: Tensor | None = None, device: str = "cpu"
+    ) -> None:
+        self.network, self.device, self.calls = network.to(device), device, 0
+        self.compiles = device == "cpu" and available()
+        self.session = session(graph) if self.compiles and graph is not None else None
+
+    def __call__(self, queries: Tensor) -> Tensor:
+        x, self.calls = queries.float().contiguous(), self.calls + 1
+        if self.compiles and not self.session and self.calls > EAGER_CALLS:
+            self.session = session(exported(self.network, x))
+        if self.session:
+            return torch.from_numpy(self.session.run(None, {"x": x.numpy()})[0])
+        scores: Tensor = self.network(x.to(self.device))
+        return scores.cpu()
