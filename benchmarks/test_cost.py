@@ -12,7 +12,7 @@ import torch
 from flowguard import Guard
 from flowguard.clients.sqlite_store import SqliteStore
 from flowguard.defenses.contract import Batch
-from flowguard.victims.victim import bare_network
+from flowguard.victims.stock import bare_network
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids="{}-thread".format)

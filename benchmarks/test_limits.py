@@ -20,7 +20,7 @@ from flowguard.eval.client import Endpoint
 
 
 def peak_mb(server):
-    pids = (worker["pid"] for worker in Management(server.workdir).version("m")["workers"])
+    pids = (worker["pid"] for worker in Management.of(server.workdir).version("m")["workers"])
     statuses = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
     return max(int(re.search(r"VmHWM:\s+(\d+)", text)[1]) for text in statuses) * 1024 // 10**6
 
