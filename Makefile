@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint bench soak
 
 setup: $(READY)
 
@@ -18,7 +18,10 @@ test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 bench: $(READY)
-	$(BIN)/pytest -s --benchmark-columns=median,iqr,rounds benchmarks
+	$(BIN)/pytest -s --benchmark-columns=median,iqr,rounds -k "not default_fit" benchmarks
+
+soak: $(READY)
+	$(BIN)/pytest -s benchmarks/soak.py
 
 # mypy does not follow package_dir, so it reads links that are laid out like the installed package.
 lint: $(READY)

@@ -50,11 +50,11 @@ class Server:
 @contextmanager
 def scratch_server(archive: Path) -> Iterator[Server]:
     """A server for staged attacks, which never touches the operator's own log or client state."""
-    with tempfile.TemporaryDirectory() as folder:
-        # Scores are read back by their place in the log, so it must not rotate.
-        (settings := Path(folder, FILE)).write_text("log_megabytes = 1e9\n")
-        with serve([archive], folder, settings=settings) as server:
-            yield server
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve([archive], folder, settings=Path(folder, FILE)) as server,
+    ):
+        yield server
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from flowguard.attacks.contract import REFUSED
 from flowguard.eval.client import EndpointError
 from flowguard.eval.lab import Arrays, Lab
 from flowguard.eval.scenario import Detection, Variant
-from flowguard.serving.decision_log import read_log
+from flowguard.serving.decision_log import read_all, rotated
 
 
 def replayed(
@@ -37,9 +37,10 @@ def _send(
         for key in islice(cycle(lab.new_clients(variant, clients)), len(stream))
     ]
     log = lab.server(variant).workdir.settings().log
-    offset = log.stat().st_size
+    for file in (log, *rotated(log)):
+        file.write_bytes(b"")
     answers = endpoint.ask(torch.cat(streams), keys)
-    logged = {(record["request"], record["position"]): record for record in read_log(log, offset)}
+    logged = {(record["request"], record["position"]): record for record in read_all(log)}
     records = [logged.get((answer.request, answer.position), {}) for answer in answers]
     if any(record.get("score") is None for record in records):
         raise EndpointError(f"The decision log of {variant.defense} lacks a score for some query.")

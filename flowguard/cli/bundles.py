@@ -36,12 +36,12 @@ def score(
     from flowguard.queries.datasets import open_data
 
     guard = Guard(bundle, defense, "monitor", settings=options.given(block=block))
-    dataset, faults = open_data(data), 0
+    dataset, faults, count = open_data(data), list[Exception](), 0
 
     def skip(fault: Exception) -> None:
-        nonlocal faults
-        if (faults := faults + 1) <= MOST_FAULTS:
-            print(f"error: {fault}", file=sys.stderr)
+        nonlocal count
+        if (count := count + 1) <= MOST_FAULTS:
+            faults.append(fault)
 
     rows = (
         (name, decision.label, decision.score, decision.p_value, decision.flagged)
@@ -50,4 +50,5 @@ def score(
     )
     write_csv(("id", "label", "score", "p_value", "flagged"), rows)
     if faults:
-        sys.exit(f"error: {faults:,} could not be read, and got no row.")
+        more = [f"{count:,} queries got no row. The first of them:"] * (count > len(faults))
+        sys.exit("\n".join(f"error: {fault}" for fault in (*more, *faults)))

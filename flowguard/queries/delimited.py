@@ -73,7 +73,7 @@ class Delimited:
 
 
 def _has_text(cells: list[str]) -> bool:
-    return any(map(str.strip, cells))
+    return any(cell.strip().strip("-") for cell in cells)
 
 
 def _split(sample: list[str], separator: str) -> list[list[str]]:

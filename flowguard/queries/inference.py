@@ -17,6 +17,7 @@ from flowguard.queries.records import (
     Kind,
     RecordSchema,
     code,
+    folded,
     parsed,
     quoted,
 )
@@ -27,6 +28,7 @@ KNOTS = 24
 MOST_VALUES = 10_000
 # The share of rows whose value occurs once estimates how often the next row brings a new one.
 OPEN_SHARE = 0.001
+RARE_SPELLING = 0.2
 DRESSED_NUMBER = re.compile(
     r"[(\-+\u2212]?[$€£]?\s?\d[\d\s'\u2019]*([.,]\d+)?(,\d+)*(\.\d+)?\s?[%)€-]?"
 )
@@ -102,6 +104,7 @@ def infer(
     columns, remarks = [], []
     for name, tally in zip(names, tallies, strict=True):
         numbers = np.concatenate(tally.parts)
+        remarks += (f"In {name!r}, {each}" for each in _respell(tally.words, numbers))
         columns.append(_column(table, name, tally, numbers, corrections.get(name)))
         if name not in corrections and (role := _role(columns[-1], numbers)):
             remarks.append(
@@ -118,6 +121,19 @@ def infer(
         corrections=corrections,
     )
     return schema, remarks
+
+
+def _respell(words: dict[float, str], numbers: np.ndarray) -> list[str]:
+    """Read a rare spelling, such as TCP among tcp, as the usual one. Two common ones stay apart."""
+    counts, usual, remarks = Counter(numbers.tolist() if words else ()), dict[str, float](), []
+    for word_code in sorted(words, key=lambda each: -counts[each]):
+        if (first := usual.setdefault(folded(words[word_code]), word_code)) != word_code:
+            rare = counts[word_code] <= RARE_SPELLING * counts[first]
+            verb = "is read as" if rare else "is kept apart from"
+            remarks.append(f"{quoted(words[word_code])} {verb} {quoted(words[first])}.")
+            if rare:
+                numbers[numbers == word_code] = first
+    return remarks[:5]
 
 
 def _column(

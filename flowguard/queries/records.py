@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import ClassVar, Literal
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ Kind = Literal["continuous", "integer", "category", "constant", "unjudged"]
 
 def folded(name: str) -> str:
     """The form in which names and words are compared."""
-    return " ".join(name.split()).casefold()
+    return " ".join(normalize("NFKC", name).split()).casefold().removesuffix(".")
 
 
 def code(word: str) -> float:
@@ -41,7 +42,7 @@ def parsed(cell: object) -> float | str:
         return math.inf if cell > 0 else -math.inf
     if isinstance(cell, int | float):
         return float(cell)
-    text = str(cell).strip()
+    text = normalize("NFKC", str(cell)).strip()
     with suppress(ValueError):
         return float(text)
     return math.nan if text.casefold() in EMPTY else TRUTHS.get(text.casefold(), text)
@@ -50,7 +51,7 @@ def parsed(cell: object) -> float | str:
 def spelled(cell: object) -> str:
     """A cell as a class's name: 901, 901.0 and " 901" are one class."""
     value = parsed(cell)
-    text = "" if cell is None else str(cell).strip()
+    text = "" if cell is None else normalize("NFC", str(cell)).strip()
     whole = isinstance(value, float) and value.is_integer() and "." in text
     return str(int(value)) if whole else text
 

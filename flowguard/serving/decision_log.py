@@ -77,16 +77,15 @@ def rotated(path: Path) -> list[Path]:
 def read_all(path: Path, holding: str = "") -> Iterator[Record]:
     """The records of a log and of its earlier files; only lines `holding` that text."""
     for file in (*rotated(path), path):
-        yield from read_log(file, holding=holding)
+        yield from read_log(file, holding)
 
 
-def read_log(path: Path, offset: int = 0, holding: str = "") -> Iterator[Record]:
-    """The records from byte `offset` on. A line that a full disk cut short is left out."""
+def read_log(path: Path, holding: str = "") -> Iterator[Record]:
+    """One file's records. A line that a full disk cut short is left out."""
     if not path.is_file():
         raise FlowGuardError(f"There is no decision log at {path}. Name the server's --workdir.")
     wanted = json.dumps(holding)[1:-1].encode()
     with path.open("rb") as file:
-        file.seek(offset)
         for line in (line for line in file if wanted in line):
             try:
                 # A cut line has the next record glued to it.

@@ -68,6 +68,12 @@ def test_a_table_as_people_save_it(tmp_path, text):
     assert same(read_body({"body": text}, SCHEMA).queries, ROWS)
 
 
+def test_a_rare_spelling_joins_the_usual_one(tmp_path):
+    table = open_data(saved(tmp_path, CLEAN.replace("breaker", "BREAKER.", 1)))
+    schema, remarks = infer(table, Columns("Label", ["Time"], {"app id": "category"}))
+    assert (schema, remarks) == (SCHEMA, ["In 'device', 'BREAKER.' is read as 'breaker'."])
+
+
 def test_parquet(tmp_path):
     FRAME.to_parquet(tmp_path / "t.parquet")
     assert same(open_data(tmp_path / "t.parquet").queries(SCHEMA), ROWS)
