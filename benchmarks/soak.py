@@ -27,7 +27,9 @@ CALM = MINUTES // 2
 
 def test_soak(shipped, queries, tmp_path):
     images = queries[:2000].permute(0, 2, 3, 1).numpy()
-    labels = torch.cat([shipped.victim.logits(p) for p in queries[:2000].split(32)]).argmax(1).tolist()
+    labels = (
+        torch.cat([shipped.victim.logits(p) for p in queries[:2000].split(32)]).argmax(1).tolist()
+    )
     cases = [("honest", encoded(image), label) for image, label in zip(images, labels, strict=True)]
     cases += [("synthetic", encoded(image), None) for image in fakes("noise", 600, (3, 32, 32))]
     cases += [("malformed", body, None) for body, _ in fuzzed(image_bodies(images[0])[:3], 400, 0)]
@@ -52,7 +54,9 @@ def test_soak(shipped, queries, tmp_path):
             for minute in range(MINUTES):
                 if minute < CALM:
                     swap(archives[minute % 2], tmp_path, yes=True)
-                workers = sorted(Management.of(server.workdir).version("m")["workers"], key=lambda w: w["id"])
+                workers = sorted(
+                    Management.of(server.workdir).version("m")["workers"], key=lambda w: w["id"]
+                )
                 os.kill(workers[0]["pid"], signal.SIGKILL)
                 kills.append(time.monotonic())
                 time.sleep(max(0, start + 60 * (minute + 1) - time.monotonic()))
@@ -65,7 +69,9 @@ def test_soak(shipped, queries, tmp_path):
     failed = [(began, ended) for _, _, status, _, _, began, ended in sent if status >= 500]
     late = [min(began - kill for kill in kills if kill <= ended) for began, ended in failed]
     print(f"\n{len(sent):,} requests: {Counter((row[0], row[2]) for row in sent)}")
-    print(f"{len(kills)} kills failed {len(failed)}; the last began {max(late, default=0):.2f} s after one")
+    print(
+        f"{len(kills)} kills failed {len(failed)}, begun up to {max(late, default=0):.2f} s later"
+    )
     print(f"MB of the front end and of a worker, by minute from {CALM + 1}: {memory[CALM:]}")
     for kind, label, status, request, index, *_ in sent:
         if status == 200:

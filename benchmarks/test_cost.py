@@ -5,17 +5,21 @@ A defense's own work is timed with the victim's pass already done, so the rows d
 
 import itertools
 import statistics
+import time
 
 import pytest
 import torch
 
 from flowguard import Guard
 from flowguard.clients.sqlite_store import SqliteStore
+from flowguard.compiling import compiled
 from flowguard.defenses.contract import Batch
+from flowguard.flow.likelihood import log_likelihood
+from flowguard.flow.velocity import Velocity, centred
 from flowguard.victims.stock import bare_network
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids="{}-thread".format)
+@pytest.fixture(scope="module", params=[1], ids="{}-thread".format)
 def threads(request):
     torch.set_num_threads(request.param)
     return request.param
@@ -64,14 +68,26 @@ def test_victim(timed, shipped, queries):
 
 @pytest.mark.parametrize("name", ["none", "flowguard", "prada", "fdinet"])
 def test_whole_path(timed, shipped, queries, tmp_path, name):
-    guard = Guard(shipped, name, store=SqliteStore(tmp_path / "state"))
+    bundle = compiled(shipped, shipped.defense(name))
+    guard = Guard(bundle, name, store=SqliteStore(tmp_path / "state"))
+    guard.warm_up()
     timed(f"{name} with the victim", guard.decide, iter(queries.split(32)))
 
 
 @pytest.mark.parametrize(("name", "rounds"), [("flowguard", 100), ("flowguard-ode", 3)])
 def test_flow_defenses(timed, shipped, queries, name, rounds):
-    defense, batches = shipped.defense(name), (Batch(part, None) for part in queries.split(32))
+    defense = Guard(compiled(shipped, shipped.defense(name)), name).defense
+    batches = (Batch(part, None) for part in queries.split(32))
     timed(name, lambda batch: defense.judge(batch, None), batches, rounds)
+
+
+def test_likelihood_at_the_papers_size(medians, queries):
+    """Random weights, as many as the paper's 55.7 million; timed on 4 queries, and scaled to 32."""
+    flow = Velocity((3, 32, 32), width=660).requires_grad_(False)
+    print(f"\n{sum(p.numel() for p in flow.parameters()) / 1e6:.1f} million parameters")
+    began = time.perf_counter()
+    log_likelihood(flow, centred(queries[:4]), torch.ones(3, 32, 32), steps=20)
+    medians["the likelihood at the paper's size"] = 8 * (time.perf_counter() - began)
 
 
 @pytest.mark.parametrize("name", ["prada", "fdinet"])

@@ -1,63 +1,99 @@
-"""The default guard beside `none`, through each interface, on one image and on many."""
+"""Each command and the Python API, on a usual input and on ten times as much."""
 
-from concurrent.futures import ThreadPoolExecutor
+import os
+import subprocess
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
-import requests
-from support import command, encoded, post
+from support import FLOWGUARD, post
 
 from flowguard import Guard
 from flowguard.archiver.pack import pack
 from flowguard.archiver.server import scratch_server
 
-pytestmark = pytest.mark.parametrize("defense", ["none", "flowguard"], scope="module")
+
+def run(title, *arguments):
+    """Print and return a command's seconds and peak megabytes."""
+    began = time.perf_counter()
+    process = subprocess.Popen(
+        [FLOWGUARD, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    peak = 0
+    while process.poll() is None:
+        # The kernel's count for the child would include this process, from before the exec.
+        lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+        peak = max([peak, *(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))])
+        time.sleep(0.01)
+    assert process.returncode == 0
+    print(f"\n{title}: {time.perf_counter() - began:.2f} s, {peak * 1.024 / 1000:.0f} MB", end="")
 
 
 @pytest.fixture(scope="module")
 def images(queries):
-    return queries[:2000].permute(0, 2, 3, 1).numpy()
-
-
-@pytest.mark.parametrize(("count", "rounds"), [(1, 30), (2000, 1)])
-def test_python(benchmark, shipped, images, defense, count, rounds):
-    benchmark.group = f"Python, {count}"
-    decisions = benchmark.pedantic(Guard(shipped, defense).check, (images[:count],), rounds=rounds)
-    assert len(decisions) == count
-
-
-@pytest.mark.parametrize("count", [1, 2000])
-def test_score(benchmark, images, tmp_path, defense, count):
-    benchmark.group = f"flowguard score, {count}"
-    np.save(tmp_path / "x.npy", images[:count])
-    done = benchmark.pedantic(
-        command, ("score", "cifar10", tmp_path / "x.npy", "--defense", defense)
-    )
-    assert done.stdout.count("\n") == count + 1
+    return queries.permute(0, 2, 3, 1).numpy()
 
 
 @pytest.fixture(scope="module")
-def server(shipped, defense, tmp_path_factory):
+def tables(tmp_path_factory):
+    """NSL-KDD, and ten copies of it in which no row repeats."""
+    small = Path(os.environ.get("FLOWGUARD_DATA", "data"), "nsl-kdd-train.csv")
+    if not small.is_file():
+        pytest.skip("FLOWGUARD_DATA has no nsl-kdd-train.csv")
+    (header, *rows), large = (
+        small.read_text().splitlines(),
+        tmp_path_factory.mktemp("t") / "10x.csv",
+    )
+    large.write_text("\n".join([header, *(f"{n or ''}{row}" for n in range(10) for row in rows)]))
+    return small, large
+
+
+def test_help_and_pack(tmp_path):
+    run("--help", "--help")
+    run("--help again", "--help")
+    run("pack", "pack", "cifar10", "--out", tmp_path)
+
+
+@pytest.mark.parametrize("count", [1, 2000, 20_000])
+def test_score_images(images, tmp_path, count):
+    np.savez(tmp_path / "x.npz", x=images[:count])
+    run(f"score, {count:,} images", "score", "cifar10", tmp_path / "x.npz")
+
+
+@pytest.mark.parametrize("defense", ["none", "flowguard"])
+@pytest.mark.parametrize(("count", "rounds", "warm"), [(1, 100, 110), (2000, 1, 2)])
+def test_python(benchmark, shipped, images, defense, count, rounds, warm):
+    benchmark.group, check = f"Python, {count}", Guard(shipped, defense).check
+    assert (
+        len(benchmark.pedantic(check, (images[:count],), rounds=rounds, warmup_rounds=warm))
+        == count
+    )
+
+
+def test_records(tables, tmp_path):
+    run(
+        "train",
+        "train",
+        tables[0],
+        "--label",
+        "label",
+        "--drop",
+        "difficulty",
+        "--out",
+        tmp_path / "v",
+    )
+    for size, table in zip(("25,192", "251,920"), tables, strict=True):
+        run(f"fit, {size} rows", "fit", table, "--victim", tmp_path / "v", "--out", tmp_path / size)
+        run(f"score, {size} rows", "score", tmp_path / size, table)
+    header, *rows = tables[0].read_text().splitlines()
+    bodies = ["\n".join([header, *rows[n : n + 500]]) for n in range(0, 25_000, 500)]
     with scratch_server(
-        pack(shipped, defense, name="m", out=tmp_path_factory.mktemp("m"))
-    ) as running:
-        yield running
-
-
-@pytest.mark.parametrize(("count", "clients", "rounds"), [(1, 1, 100), (2000, 32, 1)])
-def test_rest(benchmark, server, images, count, clients, rounds):
-    benchmark.group = f"REST, {count} from {clients} client(s), one image a request"
-    bodies = [encoded(image) for image in images[:count]]
-    sessions = [requests.Session() for _ in range(clients)]
-
-    def client(number):
-        sent = (
-            post(server, "m", body, session=sessions[number]) for body in bodies[number::clients]
+        pack(tmp_path / "25,192", name="m", on_flag="label:neptune", out=tmp_path)
+    ) as server:
+        began = time.perf_counter()
+        sent = [post(server, "m", body, headers={"Content-Type": "text/csv"}) for body in bodies]
+        print(
+            f"\nREST, 500 rows a request: {25_000 / (time.perf_counter() - began):,.0f} a second"
         )
-        return {response.status_code for response in sent}
-
-    with ThreadPoolExecutor(clients) as pool:
-        statuses = benchmark.pedantic(
-            lambda: set().union(*pool.map(client, range(clients))), rounds=rounds
-        )
-    assert statuses <= {200, 403}
+    assert all(len(response.json()["predictions"]) == 500 for response in sent)

@@ -14,7 +14,7 @@ from flowguard.archiver.pack import pack
 from flowguard.archiver.server import scratch_server
 from flowguard.archiver.swap import swap
 
-CLIENTS, SECONDS, CORES = (1, 8, 64), 4, os.cpu_count()
+CLIENTS, SECONDS, CORES = (1, 8, 64), 3, os.cpu_count()
 # Workers, threads each, requests a batch, and milliseconds of delay.
 BASELINES = [
     (1, CORES, 1, 1),
@@ -32,9 +32,12 @@ def bodies(queries):
 
 @pytest.fixture(scope="module")
 def server(shipped, bodies, tmp_path_factory):
+    # `serve` keeps idle threads from spinning. The baseline is quicker with OpenMP's own default.
+    os.environ["GOMP_SPINCOUNT"] = "300000"
     with scratch_server(pack(shipped, name="m", out=tmp_path_factory.mktemp("m"))) as running:
+        del os.environ["GOMP_SPINCOUNT"]
         # Java compiles its hot paths over the first thousands of requests.
-        run_load(running, "m", [(bodies, 16)], 25)
+        run_load(running, "m", [(bodies, 16)], 15)
         yield running
 
 

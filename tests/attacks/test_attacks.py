@@ -6,9 +6,10 @@ from sklearn.datasets import load_digits
 from sklearn.neural_network import MLPClassifier
 
 from flowguard import FlowGuardError, Run
-from flowguard.attacks import attack_class, heist
-from flowguard.attacks.contract import REFUSED
+from flowguard.attacks import attack_class, cloning, heist
+from flowguard.attacks.contract import REFUSED, Sampler
 from flowguard.attacks.disguide import disagreement
+from flowguard.attacks.evasion import knowledge_of
 from flowguard.attacks.maze import estimate_gradient
 
 
@@ -116,3 +117,41 @@ def test_disguide_steals_a_digit_classifier(tmp_path):
     print(f"fidelity {curve[-1]['fidelity']:.3f}")
     # Training rounds differently from one processor to the next, so the floor has some room.
     assert curve[-1]["fidelity"] > 0.8
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["maze-jpeg", "disguide-blurred", "disguide-upsampled", "disguide-steered", "learner", "retry"],
+)
+def test_adaptive_thieves_spend_their_budget_exactly(name, monkeypatch):
+    monkeypatch.setattr(cloning, "LEAST_STEPS", 5)
+    monkeypatch.setattr(Sampler, "batch", 100)
+    attack = thief(name, oracle := Counting(refuse=lambda labels: labels == 0), 300)
+    while attack.spent < 300:
+        attack.step()
+    assert len(oracle) == 300
+    assert attack.predict(oracle.sent[0]).unique().tolist() == [1]
+
+
+def test_the_learner_gets_more_through_as_it_goes():
+    def oracle(queries):
+        passed.append((queries[:, 0].float() - queries[:, 2]).mean((1, 2)) < 0)
+        return torch.where(passed[-1], 0, REFUSED)
+
+    attack, passed = thief("learner", oracle, 10_000), []
+    attack.step()
+    attack.step()
+    assert passed[1].float().mean() > 2 * passed[0].float().mean()
+
+
+def test_evasion_lowers_the_score_within_its_bound(bundle):
+    knows, random = knowledge_of(bundle), Run().generator
+    moved, plain = (
+        attack_class(name)(None, (3, 16, 16), 3, 16, "small", Run(device="cpu"), knows).draw(
+            16, random()
+        )
+        for name in ("exact-weights", "gallery")
+    )
+    before, after = (torch.stack([*knows.signals(x).values()]).amax(0) for x in (plain, moved))
+    assert (moved.int() - plain).abs().max() == 4
+    assert after.mean() < before.mean()

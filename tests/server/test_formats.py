@@ -26,7 +26,9 @@ EXPECTED = [
 def test_a_bundle_gives_the_verdicts_that_it_gave(folder, defense, rows, tmp_path):
     Bundle.load(folder).save(tmp_path / "saved")
     for bundle in (folder, tmp_path / "saved"):
-        decisions = Guard(bundle, defense, "monitor").check(next(folder.parent.glob(f"{folder.name}.*")))
+        decisions = Guard(bundle, defense, "monitor").check(
+            next(folder.parent.glob(f"{folder.name}.*"))
+        )
         assert [[d.label, pytest.approx(d.score, 1e-3, 1e-3), d.flagged] for d in decisions] == rows
 
 
@@ -44,6 +46,9 @@ def test_client_state_and_a_log_still_open(tmp_path):
     store = SqliteStore(tmp_path / "clients.sqlite")
     guard = Guard(FIRST / "images", "fdinet", store=store, settings={"block": "client"})
     query = np.load(FIRST / "images.npy")[:1]
-    assert [guard.check(query, client)[0].flagged for client in ("thief", "honest")] == [True, False]
+    assert [guard.check(query, client)[0].flagged for client in ("thief", "honest")] == [
+        True,
+        False,
+    ]
     assert "\nold,0,flowguard,reject,2,1,1," in command("log", "--workdir", tmp_path).stdout
     assert "Flagged, under the policy reject" in command("log", "a", "--workdir", tmp_path).stdout

@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import canonical, encoded, post
 
-from flowguard import Bundle
+from flowguard import Bundle, Guard
 from flowguard.archiver.pack import pack
 from flowguard.archiver.server import scratch_server
 from flowguard.attacks.contract import REFUSED
@@ -19,6 +19,7 @@ from flowguard.attacks.synthetic import FAMILIES, synthetic
 from flowguard.defenses.calibration import on_target
 from flowguard.eval.client import Endpoint
 from flowguard.eval.evaluate import evaluate
+from flowguard.serving.alarm import Alarm
 from flowguard.victims.stock import bare_network
 
 ROOT = Path(__file__).parents[2]
@@ -46,6 +47,17 @@ def test_honest_images_get_the_bare_victims_labels(server, test_set):
     assert low <= rate <= high
     assert torch.equal(served[served != REFUSED], bare[served != REFUSED])
     assert accuracy > 0.88
+    # Flagged images too, through the int8 form.
+    assert [d.index for d in Guard(shipped, "none").decide(queries)] == bare.tolist()
+
+    # The alarm, on those verdicts drawn at random: honest alone, and with a thief as 5%.
+    rng, alarm = np.random.default_rng(0), Alarm()
+    honest = rng.choice((served == REFUSED).numpy(), 100_000).astype(int)
+    assert not any(alarm.rings(flag, 1 - flag, 0.01) for flag in honest.tolist())
+    thief = Endpoint(server.url("m"), server.token).labels(synthetic("generator", 100, (3, 32, 32)))
+    honest[:2000:20], workers = thief == REFUSED, [alarm, Alarm()]
+    rung = [workers[rng.integers(2)].rings(f, 1 - f, 0.01) for f in honest[:2000].tolist()]
+    print(f"the alarm rang at query {rung.index(True) + 1}")
 
 
 @pytest.mark.parametrize("quality", [75, 90])
