@@ -70,6 +70,9 @@ def fit(
         _check_applies(kind, bundle, traffic, negatives)
     if calibrate_on is None:
         traffic, held = _split(traffic, source, group, needed, fpr)
+        if group and isinstance(bundle.schema, RecordSchema) and bundle.sections.keys() <= set(defenses):
+            # A category that only the held-out groups have must be as new as a later group's.
+            bundle = replace(bundle, schema=bundle.schema.narrowed(traffic.queries.numpy()))
     elif group:
         raise FlowGuardError("Calibrate on another file or by group, not both.")
     elif (count := int(distinct(traffic.queries).sum())) < LEAST_FITTING:
@@ -114,9 +117,11 @@ def _base(
         from flowguard.adoption.adopt import adopt
 
         victim = adopt(victim, source, columns=columns, pictures=pictures, tell=tell)
-    elif pictures:
-        raise FlowGuardError("A bundle already knows the size and scale of its images.")
+        pictures = Pictures()
     bundle = Bundle.of(victim)
+    same = isinstance(source, Dataset) and bool(pictures) and pictures.schema(source) == bundle.schema
+    if pictures and (bundle.victim_section or not same):
+        raise FlowGuardError("A bundle already knows the size and scale of its images.")
     earlier = bundle.schema if isinstance(bundle.schema, RecordSchema) else None
     if isinstance(source, Table) != bool(earlier):
         raise FlowGuardError(f"The victim takes {'a table' if earlier else 'images'}.")

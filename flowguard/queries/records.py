@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import compress
 from typing import ClassVar, Literal
 from unicodedata import normalize
 
@@ -151,6 +152,15 @@ class RecordSchema(BaseModel):
     def public(self) -> dict[str, object]:
         """What any client may know. Ranges and categories would be a gift to a thief."""
         return {"kind": self.kind, "columns": self.names}
+
+    def narrowed(self, rows: np.ndarray) -> "RecordSchema":
+        """With only the categories that these canonical rows have."""
+        columns = []
+        for column, cells in zip(self.columns, rows.T, strict=True):
+            kept = tuple(compress(column.values, np.isin(column.codes, cells)))
+            narrow = Column(**column.model_dump() | {"values": kept})
+            columns.append(narrow if column.kind == "category" else column)
+        return self.model_copy(update={"columns": tuple(columns)})
 
     def from_columns(
         self, columns: Sequence[Sequence[object]]

@@ -127,6 +127,15 @@ def test_every_defense_takes_records(ids, table_file, hostile):
         flowguard.fit(table_file, bundle, columns=Columns(kinds={"step": "category"}))
 
 
+def test_calibrating_by_group_treats_its_categories_as_new(ids):
+    frame = traffic(1500, seed=2).assign(day=np.arange(1500) // 100)
+    frame["device"] += " on day " + frame.day.astype(str)
+    bundle = flowguard.fit(frame, ids, group="day", steps=5)
+    days = {word.split()[-1] for word in bundle.schema.columns[0].values}
+    calibrated = len(bundle.defense("flowguard").tensors["calibration.queries"])
+    assert calibrated == 100 * (15 - len(days)) > 0
+
+
 def test_the_commands(table_file, tmp_path):
     def run(*arguments, **options):
         return command(*arguments, cwd=tmp_path, **options)
