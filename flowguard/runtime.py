@@ -1,5 +1,6 @@
 """ONNX graphs: from a torch module, into a bundle, and onto onnxruntime."""
 
+import ctypes
 import io
 import warnings
 from importlib.util import find_spec
@@ -41,7 +42,19 @@ def session(graph: bytes | Tensor, device: str = "cpu") -> Any:
     content = graph if isinstance(graph, bytes) else graph.numpy().tobytes()
     gpu = device != "cpu" and CUDA in onnxruntime.get_available_providers()
     providers = [(CUDA, {"device_id": torch.device(device).index or 0})] if gpu else []
-    return onnxruntime.InferenceSession(content, options, [*providers, "CPUExecutionProvider"])
+    _release_memory()
+    ready = onnxruntime.InferenceSession(content, options, [*providers, "CPUExecutionProvider"])
+    # It keeps the bytes only to fall back to another provider.
+    ready.disable_fallback()
+    ready._model_bytes = None
+    _release_memory()
+    return ready
+
+
+def _release_memory() -> None:
+    """Building a graph copies its weights several times, and glibc would keep all that memory."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def available() -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from flowguard.runtime import OPSET
@@ -24,8 +24,10 @@ class Graph:
     """Each method adds to the graph, and returns the name of the new value."""
 
     def __init__(self) -> None:
-        self.nodes: list[NodeProto] = []
-        self.constants: list[TensorProto] = []
+        # Built in place: each of onnx's helpers would copy all the weights.
+        empty, opsets = helper.make_graph([], "victim", [], []), [helper.make_opsetid("", OPSET)]
+        self.model = helper.make_model(empty, opset_imports=opsets, ir_version=IR_VERSION)
+        self.nodes, self.constants = self.model.graph.node, self.model.graph.initializer
 
     def constant(self, value: object, dtype: type = np.float32) -> str:
         name = f"c{len(self.constants)}"
@@ -89,8 +91,6 @@ def lowered(network: VGG16, shape: Sequence[int], ranges: Sequence[Tensor] = ())
     x = g.node("Gemm", x, g.constant((network.head.weight * step).T), g.constant(network.head.bias))
     given = helper.make_tensor_value_info("x", TensorProto.UINT8, ["n", *shape])
     answer = helper.make_tensor_value_info(x, TensorProto.FLOAT, ["n", len(network.head.bias)])
-    graph = helper.make_graph(g.nodes, "victim", [given], [answer], g.constants)
-    opsets = [helper.make_opsetid("", OPSET)]
-    return bytes(
-        helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION).SerializeToString()
-    )
+    g.model.graph.input.append(given)
+    g.model.graph.output.append(answer)
+    return bytes(g.model.SerializeToString())

@@ -38,8 +38,9 @@ class QuickVictim(Victim):
     def warm_up(self) -> None:
         """Build the float graph, and let go of the torch network."""
         if self._exact is None:
-            self._exact = session(self._float_graph())
+            graph = self._float_graph()
             del self._float_graph
+            self._exact = session(graph)
 
     def rough(self, queries: Tensor) -> np.ndarray:
         return np.asarray(self._rough.run(None, {"x": queries.contiguous().numpy()})[0])
