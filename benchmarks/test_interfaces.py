@@ -93,7 +93,5 @@ def test_records(tables, tmp_path):
     ) as server:
         began = time.perf_counter()
         sent = [post(server, "m", body, headers={"Content-Type": "text/csv"}) for body in bodies]
-        print(
-            f"\nREST, 500 rows a request: {25_000 / (time.perf_counter() - began):,.0f} a second"
-        )
+        print(f"\nREST, 500 rows a request: {25_000 / (time.perf_counter() - began):,.0f} a second")
     assert all(len(response.json()["predictions"]) == 500 for response in sent)

@@ -95,6 +95,11 @@ def test_defense(benchmark, table, server, shipped, bodies, tmp_path, defense):
     )
 
 
+def test_tuned_for_a_lone_request(benchmark, table, server, shipped, bodies, tmp_path):
+    archive = pack(shipped, name="m", batch=1, out=tmp_path)
+    table["flowguard, --batch 1"] = measured(benchmark, server, archive, bodies)
+
+
 def test_a_flood(server, shipped, bodies, tmp_path):
     swap(pack(shipped, name="m", out=tmp_path), server.workdir.path, yes=True)
     flood = [encoded(image) for image in fakes("generator", 2000, (3, 32, 32))]

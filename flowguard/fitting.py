@@ -70,7 +70,11 @@ def fit(
         _check_applies(kind, bundle, traffic, negatives)
     if calibrate_on is None:
         traffic, held = _split(traffic, source, group, needed, fpr)
-        if group and isinstance(bundle.schema, RecordSchema) and bundle.sections.keys() <= set(defenses):
+        if (
+            group
+            and isinstance(bundle.schema, RecordSchema)
+            and bundle.sections.keys() <= set(defenses)
+        ):
             # A category that only the held-out groups have must be as new as a later group's.
             bundle = replace(bundle, schema=bundle.schema.narrowed(traffic.queries.numpy()))
     elif group:
@@ -119,7 +123,9 @@ def _base(
         victim = adopt(victim, source, columns=columns, pictures=pictures, tell=tell)
         pictures = Pictures()
     bundle = Bundle.of(victim)
-    same = isinstance(source, Dataset) and bool(pictures) and pictures.schema(source) == bundle.schema
+    same = (
+        isinstance(source, Dataset) and bool(pictures) and pictures.schema(source) == bundle.schema
+    )
     if pictures and (bundle.victim_section or not same):
         raise FlowGuardError("A bundle already knows the size and scale of its images.")
     earlier = bundle.schema if isinstance(bundle.schema, RecordSchema) else None

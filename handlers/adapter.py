@@ -14,6 +14,7 @@ from ts.context import Context
 
 from flowguard.bundle import Bundle
 from flowguard.guard import Guard
+from flowguard.handlers import overhead
 from flowguard.handlers.metrics import export
 from flowguard.serving.decision_log import DecisionLog
 from flowguard.serving.meter import Meter
@@ -35,6 +36,7 @@ class Handler:
     def __call__(self, data: list[Fields] | None, context: Context) -> list[bytes] | None:
         if data is None:
             self.service = load_service(context, self.defense, "bundle")
+            overhead.trim()
             return None
         requests = [request_at(context, index, fields) for index, fields in enumerate(data)]
         answers = iter(self.service.respond([each for each in requests if not each.describes]))
