@@ -18,7 +18,7 @@ def trim() -> None:
 
 @cache
 def _reader(connection: socket.socket) -> BufferedReader:
-    return connection.makefile("rb", 65536)
+    return BufferedReader(connection.makefile("rb", 0), 65536)
 
 
 def _read(connection: socket.socket, length: int) -> bytearray:

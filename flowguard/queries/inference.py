@@ -101,7 +101,7 @@ def infer(
     for part in table.cells(names):
         for tally, cells in zip(tallies, part.columns, strict=True):
             tally.add(cells, part.lines)
-    columns, remarks = [], []
+    columns, remarks = [], list[str]()
     for name, tally in zip(names, tallies, strict=True):
         numbers = np.concatenate(tally.parts)
         remarks += (f"In {name!r}, {each}" for each in _respell(tally.words, numbers))

@@ -158,7 +158,7 @@ class RecordSchema(BaseModel):
         columns = []
         for column, cells in zip(self.columns, rows.T, strict=True):
             kept = tuple(compress(column.values, np.isin(column.codes, cells)))
-            narrow = Column(**column.model_dump() | {"values": kept})
+            narrow = Column.model_validate(column.model_dump() | {"values": kept})
             columns.append(narrow if column.kind == "category" else column)
         return self.model_copy(update={"columns": tuple(columns)})
 

@@ -17,7 +17,7 @@ PASSED, FLAGGED = (("queries", ("verdict", verdict)) for verdict in ("passed", "
 class Meter:
     def __init__(self, fpr: float) -> None:
         self.fpr, self.alarm, self._lock = fpr, Alarm(), threading.Lock()
-        causes = [kind.code for kind in (RequestError, *RequestError.__subclasses__())]
+        causes = [RequestError.code, *(kind.code for kind in RequestError.__subclasses__())]
         # Every series starts at zero, or Prometheus would miss its first rise.
         series: list[Series] = [PASSED, FLAGGED, ("alarms", None), ("expected_flags", None)]
         series += [("errors", ("cause", cause)) for cause in (*causes, "log_unwritable")]
