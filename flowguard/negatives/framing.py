@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from flowguard.negatives.dice import Dice
+from flowguard.queries.copies import LEAST_SIDE
 
 GROUP = 16
 ZOOMS = (0.5, 0.6, 0.7, 0.85, 1, 1.2, 1.5, 2)
@@ -15,6 +16,8 @@ ZOOMS = (0.5, 0.6, 0.7, 0.85, 1, 1.2, 1.5, 2)
 
 def reframed(pictures: Tensor, share: float, generator: torch.Generator) -> Tensor:
     """Pictures in [-1, 1], a share of them zoomed, moved and graded."""
+    if max(pictures.shape[2:]) < LEAST_SIDE:
+        return pictures
     parts = []
     for part in pictures.split(GROUP):
         dice = Dice(len(part), generator)

@@ -7,11 +7,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+# Any change to a smaller image is a large one, and a guard that allows it lets noise through.
+LEAST_SIDE = 16
 FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
 
 
 def honest_copies(images: Tensor, rng: np.random.Generator) -> Tensor:
     """Each uint8 image left alone, re-encoded, or scaled and scaled back; some lit differently."""
+    if max(images.shape[2:]) < LEAST_SIDE:
+        return images
     copies = []
     for pixels in images.permute(0, 2, 3, 1).squeeze(3).numpy():
         if rng.random() < 0.25:
