@@ -12,11 +12,11 @@ import yaml
 
 from flowguard.archiver.archive import MANIFEST, Archive
 from flowguard.archiver.writing import Serving, check_name, guard_files, write_archive
-from flowguard.bundle import Bundle
+from flowguard.bundle import WRAPPED_FOLDER, Bundle
 from flowguard.errors import FlowGuardError
 from flowguard.queries.images import ImageSchema
+from flowguard.queries.shapes import check_scale
 
-BUNDLE = "flowguard-bundle"
 STOCK_CLASSIFIER = ImageSchema(height=224, width=224, resize=256)
 PROBABILITIES = (
     "Accepted queries get all that the original gave. If that includes probabilities, each answer "
@@ -55,17 +55,15 @@ def wrap(
     chosen = bundle.defense(defense)
     if chosen.needs_victim or chosen.needs_identity:
         raise FlowGuardError(f"{defense} reads the victim or the client, which `wrap` cannot see.")
-    if (mean or std) and (
-        not {len(mean), len(std)} <= {1, bundle.schema.channels} or min(std) <= 0
-    ):
-        raise FlowGuardError("Give both --mean and a positive --std: one value, or one a channel.")
+    if mean or std:
+        check_scale(mean, std, bundle.schema.channels)
     files, model, config = _unpacked(original.path)
     if model["handler"] == "image_classifier" and bundle.schema != STOCK_CLASSIFIER:
         raise FlowGuardError(
             "TorchServe's image_classifier scales colour images to 256 pixels and crops 224. "
             "Fit the bundle with --size 224 --resize 256."
         )
-    added = guard_files(replace(bundle, victim_section=None, int8=None), chosen, BUNDLE)
+    added = guard_files(replace(bundle, victim_section=None, int8=None), chosen, WRAPPED_FOLDER)
     if clash := files.keys() & {*added, "flowguard.py"}:
         raise FlowGuardError(f"{archive} has a file {min(clash)}, which the guard needs.")
     own: dict[str, object] = {

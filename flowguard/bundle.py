@@ -22,6 +22,8 @@ from flowguard.victims.victim import Victim, open_victim
 FORMAT = 2
 MANIFEST = "manifest.json"
 SHIPPED = "cifar10"
+# Where a wrapped archive keeps its bundle, apart from the user's own files.
+WRAPPED_FOLDER = "flowguard-bundle"
 IMPLIED_BY_FORMAT_1 = {
     "flowguard": {"tiles": False, "critic": False},
     "flowguard-ode": {"tiles": False},

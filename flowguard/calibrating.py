@@ -1,4 +1,4 @@
-"""Set a bundle's thresholds from legitimate traffic, and say what rate that gives."""
+"""Set a bundle's thresholds from legitimate traffic."""
 
 import os
 from collections.abc import Sequence
@@ -9,20 +9,17 @@ import torch
 from torch import Tensor
 
 from flowguard.bundle import Bundle
+from flowguard.calibration_report import flags_of, rate_lines, strength_lines
 from flowguard.defenses import DEFENSES
-from flowguard.defenses.calibration import queries_needed, true_rate
+from flowguard.defenses.calibration import queries_needed
 from flowguard.defenses.contract import Defense
 from flowguard.defenses.material import batches
 from flowguard.errors import FlowGuardError
 from flowguard.holdout import distinct, unseen
-from flowguard.negatives.records import negative_records
 from flowguard.progress import Tell, silent
 from flowguard.queries.datasets import Data, open_data
 from flowguard.section import Section
 from flowguard.victims.quick import planned
-
-MOST_CLASSES = 40
-WEAK = 0.9
 
 
 @dataclass(frozen=True)
@@ -91,47 +88,18 @@ def calibrated(
         title = f"Calibrating {defense.name}"
         held = batches(used.queries, bundle.schema, bundle.victim, title, progress)
         observed = list(map(defense.observe, held))
-        shares = {}
+        flags = {}
         if "calibration.queries" in defense.tensors and not defense.needs_identity:
-            shares["before"] = _flagged(defense, observed)
+            flags["before"] = flags_of(defense, observed)
         defense.settings = defense.settings.model_copy(update={"fpr": fpr})
         defense.tensors = defense.learned() | defense.calibration_from(observed)
         defense.check_calibration()
         sections[defense.name] = Section.of(defense.settings.model_dump(), defense.tensors)
-        if not defense.needs_identity:
-            _report(defense, shares | {"now": _flagged(defense, observed)}, used.truth, tell)
+        if tell is not silent and not defense.needs_identity:
+            lines = [*rate_lines(defense, flags | {"now": flags_of(defense, observed)}, used.truth)]
             if bundle.schema.kind == "records":
-                made = negative_records(used.queries, 2000, torch.Generator().manual_seed(0))
-                parts = batches(made, bundle.schema, bundle.victim, title, False)
-                caught = _flagged(defense, list(map(defense.observe, parts))).mean()
-                tell(f"  It flags {caught:.1%} of rows made by shuffling those queries' cells.")
-                if caught < WEAK:
-                    tell("  That is weak. Fit again, with this traffic among the data.")
+                lines += strength_lines(defense, used.queries, bundle.victim)
+            for line in lines:
+                tell(line)
     plan = planned(bundle.victim, once.queries, bundle.schema.batch)
     return replace(bundle, sections=sections, int8=plan, graphs=None)
-
-
-def _flagged(defense: Defense, scores: list[Tensor]) -> np.ndarray:
-    return defense.verdicts(torch.cat(scores).double().numpy()).flagged(defense.settings.fpr)
-
-
-def _report(
-    defense: Defense, flags: dict[str, np.ndarray], truth: np.ndarray | None, tell: Tell
-) -> None:
-    count = len(flags["now"])
-    low, high = true_rate(defense.settings.fpr, count)
-    tell(
-        f"{defense.name}: false-positive rate {defense.settings.fpr:.2%} (99% interval {low:.2%} "
-        f"to {high:.2%}) on traffic like these {count:,} distinct queries, none trained on."
-    )
-    names, counts = np.unique([] if truth is None else truth, return_counts=True)
-    commonest = np.sort(names[np.argsort(-counts, stable=True)[:MOST_CLASSES]])
-    rows = {"all": np.ones(count, bool)} | {repr(str(n)): truth == n for n in commonest}
-    width = max(5, *map(len, rows))
-    tell(
-        f"  {'class':<{width}}  queries"
-        + "".join(f"  flagged {when:<6}" for when in flags).rstrip()
-    )
-    for name, marks in rows.items():
-        shares = "".join(f"  {each[marks].mean():<14.2%}" for each in flags.values())
-        tell(f"  {name:<{width}}  {marks.sum():>7,}{shares}".rstrip())

@@ -14,7 +14,7 @@ from flowguard.bundle import Bundle
 from flowguard.clients.histories import Histories, Store
 from flowguard.clients.sqlite_store import SqliteStore
 from flowguard.compiling import quickened
-from flowguard.defenses.contract import Batch, Verdicts
+from flowguard.defenses.contract import Batch
 from flowguard.defenses.per_client import ClientDefense
 from flowguard.errors import FlowGuardError
 from flowguard.policy import Decoys, Policy
@@ -56,7 +56,7 @@ class Guard:
     ) -> None:
         bundle = Bundle.of(bundle)
         self.schema, self.classes = bundle.schema, bundle.classes
-        self.on_flag, self.policy = on_flag, Policy.parse(on_flag, self.classes, benign)
+        self.policy = Policy.parse(on_flag, self.classes, benign)
         self.defense = bundle.defense(defense, **(settings or {}))
         self.victim = quickened(bundle, self.defense, device)
         self.decoys = Decoys(self.defense, len(self.classes)) if on_flag == "decoy" else None
@@ -85,10 +85,7 @@ class Guard:
         for start in range(0, len(queries), schema.batch):
             rows = slice(start, start + schema.batch)
             batch = Batch(queries[rows].contiguous(), self.victim, clients[rows])
-            began, verdicts = time.perf_counter(), self.defense.judge(batch, self.histories)
-            decisions += self.decisions(verdicts, self._answers(batch, verdicts))
-            self.seconds["guard"] += time.perf_counter() - began - batch.victim_seconds
-            self.seconds["victim"] += batch.victim_seconds
+            decisions += self.judge(batch)[0]
         return decisions
 
     @torch.no_grad()
@@ -100,24 +97,27 @@ class Guard:
             self.victim.warm_up()
             batch.labels()
 
-    def withholds(self, verdicts: Verdicts) -> np.ndarray:
-        """Which queries get no answer. Even `monitor` gives none without a score to stand on."""
-        if self.policy.kind == "reject":
-            return verdicts.flagged(self.defense.settings.fpr)
-        return np.asarray(~np.isfinite(verdicts.scores) & (self.policy.kind == "monitor"))
-
-    def decisions(self, verdicts: Verdicts, indices: Sequence[int | None]) -> list[Decision]:
-        flagged = verdicts.flagged(self.defense.settings.fpr).tolist()
-        p_values = np.where(np.isfinite(verdicts.scores), verdicts.p_values, 0.0).tolist()
+    def judge(self, batch: Batch) -> tuple[list[Decision], np.ndarray]:
+        """The decisions on one batch, and which of its queries get no answer."""
+        began, verdicts = time.perf_counter(), self.defense.judge(batch, self.histories)
+        flagged, finite = verdicts.flagged(self.defense.settings.fpr), np.isfinite(verdicts.scores)
+        # Even `monitor` gives no answer without a score to stand on.
+        kind = self.policy.kind
+        withheld = flagged if kind == "reject" else ~finite & (kind == "monitor")
+        indices = self._answers(batch, flagged, withheld)
         labels = [None if index is None else self.classes[index] for index in indices]
-        return list(map(Decision, labels, indices, verdicts.scores.tolist(), p_values, flagged))
+        columns = verdicts.scores, np.where(finite, verdicts.p_values, 0.0), flagged
+        decisions = list(map(Decision, labels, indices, *(each.tolist() for each in columns)))
+        self.seconds["guard"] += time.perf_counter() - began - batch.victim_seconds
+        self.seconds["victim"] += batch.victim_seconds
+        return decisions, withheld
 
-    def _answers(self, batch: Batch, verdicts: Verdicts) -> list[int | None]:
+    def _answers(self, batch: Batch, flagged: np.ndarray, withheld: np.ndarray) -> list[int | None]:
         """Under `label` and `decoy`, all work is done for every query, so time tells nothing."""
-        rows = np.flatnonzero(~self.withholds(verdicts)).tolist() if self.classes else []
+        rows = np.flatnonzero(~withheld).tolist() if self.classes else []
         indices = dict(zip(rows, batch.labels(rows), strict=True)) if rows else {}
         decoys = self.decoys(batch.queries) if self.decoys else None
-        for row in np.flatnonzero(verdicts.flagged(self.defense.settings.fpr)).tolist():
+        for row in np.flatnonzero(flagged).tolist():
             if decoys:
                 indices[row] = decoys[row]
             elif indices.get(row) in self.policy.replaced:

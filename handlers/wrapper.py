@@ -13,6 +13,7 @@ from ts.context import Context, RequestProcessor
 from ts.model_loader import TsModelLoader
 from ts.utils.util import PredictionException
 
+from flowguard.bundle import WRAPPED_FOLDER
 from flowguard.errors import FlowGuardError, RequestError
 from flowguard.handlers.adapter import Fields, load_service, request_at, sent
 from flowguard.serving.gate import Gate
@@ -25,7 +26,6 @@ from flowguard.serving.service import (
     decision_record,
 )
 
-BUNDLE = "flowguard-bundle"
 UNREADABLE = RequestError("The model's handler could not process this request.")
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Wrapper:
         return [self._answer(context, index, fields) for index, fields in enumerate(data)]
 
     def _load(self, context: Context) -> None:
-        self.service = load_service(context, None, BUNDLE)
+        self.service = load_service(context, None, WRAPPED_FOLDER)
         own, inner = context.model_yaml_config["flowguard"], copy(context)
         inner.manifest = context.manifest | {"model": own["original"]}
         self.manifest, (self.entry, holders) = inner.manifest, _initialised(inner)

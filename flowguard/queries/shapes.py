@@ -1,5 +1,6 @@
 """The shape of a model's images, from what the user said and what the model and data show."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from PIL import Image
@@ -48,9 +49,13 @@ class Pictures:
             )
         if self.resize and not max(height, width) <= self.resize <= 4096:
             raise FlowGuardError(f"--resize lies between the crop of {height}x{width} and 4,096.")
-        if not {len(self.mean), len(self.std)} <= {1, channels} or min(self.std) <= 0:
-            raise FlowGuardError(f"--mean and --std take 1 value or {channels}; --std is positive.")
+        check_scale(self.mean, self.std, channels)
         return ImageSchema(channels=channels, height=height, width=width, resize=self.resize)  # type: ignore[arg-type]
+
+
+def check_scale(mean: Sequence[float], std: Sequence[float], channels: int) -> None:
+    if not {len(mean), len(std)} <= {1, channels} or min(std) <= 0:
+        raise FlowGuardError("Give both --mean and a positive --std: one value, or one a channel.")
 
 
 def _own_shape(data: Dataset) -> tuple[int, int | None, int | None]:

@@ -63,11 +63,10 @@ class Gate:
             self.refusal = RequestError(f"The model takes images of shape {shape}.")
             raise Stopped
         # Unrounded and unclipped, so that nothing reaches the model unseen.
-        began, pixels = time.perf_counter(), self.scale.pixels(x.float().cpu())
-        verdicts = self.guard.defense.judge(Batch(pixels, self.guard.victim), None)
-        self.guard.seconds["guard"] += time.perf_counter() - began
-        self.decisions += self.guard.decisions(verdicts, [None] * len(x))
-        self.refusal = REJECTED if self.guard.withholds(verdicts).any() else earlier
+        pixels = self.scale.pixels(x.float().cpu())
+        decisions, withheld = self.guard.judge(Batch(pixels, self.guard.victim))
+        self.decisions += decisions
+        self.refusal = REJECTED if withheld.any() else earlier
         if self.refusal:
             raise Stopped
 

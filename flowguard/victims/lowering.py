@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from flowguard.runtime import OPSET
-from flowguard.victims.vgg import VGG16
+from flowguard.victims.vgg import GAIN, SHIFT, VGG16
 
 LARGEST_WEIGHT = 127
 IR_VERSION = 8
@@ -66,8 +66,8 @@ def lowered(network: VGG16, shape: Sequence[int], ranges: Sequence[Tensor] = ())
     maps to 255 and the mean output; shape (2, channels).
     """
     g, remaining = Graph(), iter(ranges)
-    x = g.node("Mul", g.node("Cast", "x", to=TensorProto.FLOAT), g.constant(4 / 255))
-    x, step, usual = g.node("Sub", x, g.constant(2)), torch.ones(1), None
+    x = g.node("Mul", g.node("Cast", "x", to=TensorProto.FLOAT), g.constant(GAIN / 255))
+    x, step, usual = g.node("Sub", x, g.constant(SHIFT)), torch.ones(1), None
     for layer in layers_of(network):
         if not isinstance(layer, nn.Conv2d):
             x = g.node("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)

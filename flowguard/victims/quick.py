@@ -12,7 +12,7 @@ from flowguard.errors import FlowGuardError
 from flowguard.runtime import session
 from flowguard.section import Section
 from flowguard.victims.stock import StockVictim, floats
-from flowguard.victims.vgg import VGG16
+from flowguard.victims.vgg import GAIN, SHIFT, VGG16
 from flowguard.victims.victim import Victim
 
 # Ranges are taken from this many queries, and leave this much room above what they reached.
@@ -91,7 +91,7 @@ def _ranges(network: VGG16, parts: Sequence[Tensor]) -> dict[str, Tensor]:
 
     seen = defaultdict(list)
     for part in parts:
-        x = 4 * floats(part) - 2
+        x = GAIN * floats(part) - SHIFT
         for place, layer in enumerate(layers_of(network)):
             x = layer(x).relu()
             if isinstance(layer, nn.Conv2d):

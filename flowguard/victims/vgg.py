@@ -3,6 +3,8 @@
 from torch import Tensor, nn
 
 BLOCKS = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))
+# The first layer reads GAIN * x - SHIFT, which has about unit variance.
+GAIN, SHIFT = 4, 2
 
 
 class VGG16(nn.Module):
@@ -21,5 +23,5 @@ class VGG16(nn.Module):
         self.head = nn.Linear(channels, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.blocks(4 * x - 2).mean((2, 3)))
+        logits: Tensor = self.head(self.blocks(GAIN * x - SHIFT).mean((2, 3)))
         return logits
