@@ -8,8 +8,9 @@ from flowguard import runtime
 from flowguard.bundle import Bundle
 from flowguard.defenses.contract import Defense
 from flowguard.section import Section
-from flowguard.victims.quick import QuickVictim
+from flowguard.victims.quick import FloatVictim, QuickVictim
 from flowguard.victims.stock import StockVictim
+from flowguard.victims.vgg import VGG16
 from flowguard.victims.victim import Victim, open_victim
 
 
@@ -29,6 +30,7 @@ def quickened(bundle: Bundle, defense: Defense, device: str) -> Victim:
     if device != "cpu":
         return open_victim(bundle.victim_section, bundle.schema, device)
     victim, suits = bundle.victim, runtime.available() and not defense.needs_layers
-    if bundle.int8 and suits and isinstance(victim, StockVictim):
-        return QuickVictim(victim, bundle.int8, bundle.schema.shape)
-    return victim
+    if not (suits and isinstance(victim, StockVictim) and isinstance(victim.network, VGG16)):
+        return victim
+    shape = bundle.schema.shape
+    return QuickVictim(victim, bundle.int8, shape) if bundle.int8 else FloatVictim(victim, shape)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,24 +24,38 @@ SAFETY = 2
 MOST_CLOSE_CALLS = 0.15
 
 
-class QuickVictim(Victim):
-    """`plan` has each layer's ranges, and the `margin`: a smaller lead is a close call."""
+class FloatVictim(Victim):
+    """The stock VGG as a float graph, which is built when first needed."""
 
-    def __init__(self, stock: StockVictim, plan: Section, shape: tuple[int, ...]) -> None:
+    def __init__(self, stock: StockVictim, shape: tuple[int, ...]) -> None:
         from flowguard.victims.lowering import lowered
 
         assert isinstance(stock.network, VGG16)
-        self.margin, ranges = plan.settings["margin"], plan.tensors()
-        ordered = [ranges[str(number)] for number in range(len(ranges))]
-        self._rough, self._exact = session(lowered(stock.network, shape, ordered)), None
-        self._float_graph = partial(lowered, stock.network, shape)
+        self._lowered = partial(lowered, stock.network, shape)
+        self._exact: Any = None
 
     def warm_up(self) -> None:
         """Build the float graph, and let go of the torch network."""
         if self._exact is None:
-            graph = self._float_graph()
-            del self._float_graph
+            graph = self._lowered()
+            del self._lowered
             self._exact = session(graph)
+
+    def logits(self, queries: Tensor) -> Tensor:
+        self.warm_up()
+        return torch.from_numpy(self._exact.run(None, {"x": queries.contiguous().numpy()})[0])
+
+    def trace(self, queries: Tensor) -> tuple[Tensor, list[Tensor]]:
+        raise FlowGuardError("A defense that reads the victim's layers must set needs_layers.")
+
+
+class QuickVictim(FloatVictim):
+    """`plan` has each layer's ranges, and the `margin`: a smaller lead is a close call."""
+
+    def __init__(self, stock: StockVictim, plan: Section, shape: tuple[int, ...]) -> None:
+        super().__init__(stock, shape)
+        self.margin, ranges = plan.settings["margin"], plan.tensors()
+        self._rough = session(self._lowered([ranges[str(n)] for n in range(len(ranges))]))
 
     def rough(self, queries: Tensor) -> np.ndarray:
         return np.asarray(self._rough.run(None, {"x": queries.contiguous().numpy()})[0])
@@ -48,12 +63,8 @@ class QuickVictim(Victim):
     def logits(self, queries: Tensor) -> Tensor:
         logits = self.rough(queries)
         if (close := _lead(logits) < self.margin).any():
-            self.warm_up()
-            logits[close] = self._exact.run(None, {"x": queries.numpy()[close]})[0]  # type: ignore[attr-defined]
+            logits[close] = super().logits(queries[close]).numpy()
         return torch.from_numpy(logits)
-
-    def trace(self, queries: Tensor) -> tuple[Tensor, list[Tensor]]:
-        raise FlowGuardError("A defense that reads the victim's layers must set needs_layers.")
 
 
 @torch.no_grad()

@@ -1,13 +1,12 @@
 import json
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from support import canonical, encoded, fakes
 
-from flowguard import Guard
+from flowguard import Guard, runtime
 from flowguard.attacks.synthetic import FAMILIES
 from flowguard.defenses.calibration import on_target
 from flowguard.serving.decision_log import DecisionLog, read_log
@@ -57,8 +56,9 @@ def test_a_score_depends_on_the_query_alone(bundle, honest, defense):
         ("fdinet", "monitor", 1),
     ],
 )
-def test_the_victim_runs_at_most_once(bundle, defense, policy, passes):
-    calls, bundle = [], replace(bundle, int8=None)
+def test_the_victim_runs_at_most_once(bundle, defense, policy, passes, monkeypatch):
+    calls = []
+    monkeypatch.setattr(runtime, "available", lambda: False)
     with bundle.victim.network.register_forward_hook(lambda *_: calls.append(None)):
         Guard(bundle, defense, policy).check(fakes("noise", 8))
     assert len(calls) == passes

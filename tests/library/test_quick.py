@@ -26,6 +26,12 @@ def test_int8_changes_no_label_far_from_the_calibration_data(shipped):
     assert torch.equal(victim.logits(queries).argmax(1), shipped.victim.logits(queries).argmax(1))
 
 
+def test_without_a_plan_the_float_graph_gives_torchs_logits(bundle, honest):
+    victim, queries = Guard(replace(bundle, int8=None), "none").victim, canonical(honest[:33])
+    assert type(victim) is quick.FloatVictim
+    assert torch.allclose(victim.logits(queries), bundle.victim.logits(queries), atol=1e-3)
+
+
 def test_unsigned_weights_give_the_same_logits(shipped, monkeypatch):
     queries, usual = synthetic("upsampled", 4, (3, 32, 32)), Guard(shipped, "none").victim
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
