@@ -31,6 +31,7 @@ ATTACKS = {
         "unbounded": "evasion:Unbounded",
         "knockoff": "painters:Knockoff",
         "gallery": "painters:Gallery",
+        "gallery-jpeg": "painters:GalleryJpeg",
     }.items()
 }
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from flowguard.attacks.contract import Attack, Sampler
+from flowguard.attacks.filtered import jpeg
 from flowguard.attacks.procedural.open import OPEN
 from flowguard.attacks.procedural.paint import Family
 from flowguard.attacks.procedural.sealed import SEALED
-from flowguard.flow.velocity import to_bytes
+from flowguard.flow.velocity import centred, to_bytes
 
 # Sealed families go by number, so that results tell a guard's author nothing of what they draw.
 FAMILIES = OPEN | {f"sealed-{n}": family for n, family in enumerate(SEALED.values(), 1)}
@@ -26,6 +27,15 @@ class Gallery(Sampler):
         each = -(-count // len(self.families))
         pictures = torch.cat([family(each, self.shape, random) for family in self.families])
         return to_bytes(pictures[torch.randperm(len(pictures), generator=random)[:count]])
+
+
+class GalleryJpeg(Gallery):
+    """Compressed, which smooths away much of what gives a drawing away."""
+
+    name = "gallery-jpeg"
+
+    def draw(self, count: int, random: torch.Generator) -> Tensor:
+        return to_bytes(jpeg(centred(super().draw(count, random))))
 
 
 class Knockoff(Sampler):

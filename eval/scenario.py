@@ -20,18 +20,22 @@ class Variant(Part):
 
     With `once`, a stream is replayed for the first number of clients alone: right for a verdict
     that ignores identity. `stop` ends its theft runs early. `paper_rate` adds rows at that rate.
-    `detection` and `theft` say which parts of the scenario it takes part in.
+    `detection` and `theft` say which parts of the scenario it takes part in; `theft` may name
+    the attacks.
     """
 
     defense: str
     on_flag: str = "reject"
     detection: bool = True
-    theft: bool = True
+    theft: bool | tuple[str, ...] = True
     fit: dict[str, Any] = {}
     serve: dict[str, Any] = {}
     once: bool = False
     stop: PositiveInt | None = None
     paper_rate: float | None = Field(default=None, gt=0, lt=1)
+
+    def meets(self, attack: str) -> bool:
+        return self.theft if isinstance(self.theft, bool) else attack in self.theft
 
 
 class Detection(Part):
@@ -84,6 +88,9 @@ class Scenario(Part):
         for attack in self.budgets:
             if attack_class(attack).needs in ("photographs", "own-guard") and not self.photographs:
                 raise ValueError(f"{attack} needs photographs")
+        for each in self.variants.values():
+            if not isinstance(each.theft, bool) and (stray := set(each.theft) - set(self.budgets)):
+                raise ValueError(f"theft names {min(stray)}, which has no budget")
         if any(each.detection and each.on_flag != "reject" for each in self.variants.values()):
             raise ValueError("only reject shows what was flagged: set detection = false for others")
         if not (self.detection or self.theft):

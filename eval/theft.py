@@ -24,7 +24,7 @@ def theft_curves(lab: Lab) -> list[dict[str, Any]]:
         {"attack": attack, "variant": name, "seed": seed, "curve": json.loads(curve.read_bytes())}
         for name, variant in ({"unguarded": UNGUARDED} | scenario.variants).items()
         for attack in scenario.budgets
-        if variant.theft and (variant != UNGUARDED or _in_full(lab, attack))
+        if variant.meets(attack) and (variant != UNGUARDED or _in_full(lab, attack))
         for seed in scenario.seeds
         for curve in [_finished_run(lab, attack, seed, name, variant).with_suffix(".json")]
     ]

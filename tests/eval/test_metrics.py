@@ -49,6 +49,7 @@ def test_the_shipped_scenarios_cover_both_attacks_and_all_defenses(name):
         ("budgets = {mace = 9}\ntheft = true", "no attack 'mace'"),
         ("budgets = {maze = 9}\ndetection = {queries = 10, clients = [1]}", "each budget"),
         ("budgets = {maze = 9}\nthef = true", "thef"),
+        ("budgets = {maze = 9}\ntheft = true\nvariants.a.theft = ['retry']", "retry.*no budget"),
     ],
 )
 def test_a_bad_scenario_names_its_fault(tmp_path, text, words):

@@ -25,6 +25,7 @@ detection = { queries = 150, phases = ["early", "late"], clients = [1, 50] }
 [variants]
 flowguard = { defense = "flowguard" }
 "prada $x^$" = { defense = "prada", fit = { warm_up = 25, fpr = 0.02 }, stop = 100 }
+decoy = { defense = "flowguard", on_flag = "decoy", detection = false, theft = ["disguide"] }
 """
 
 
@@ -68,6 +69,8 @@ def test_results(finished):
         ends["disguide", "unguarded"]["answered"] == ends["disguide", "flowguard"]["queries"] == 300
     )
     assert ends["disguide", "flowguard"]["answered"] < 30
+    assert ends["disguide", "decoy"]["answered"] == 300
+    assert ("maze", "decoy") not in ends
     assert ends["disguide", "unguarded"].keys() >= {"fidelity", "accuracy"}
 
 
