@@ -19,7 +19,7 @@ from flowguard.queries.sources import Schema
 from flowguard.section import Section
 from flowguard.victims.victim import Victim, open_victim
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 SHIPPED = "cifar10"
 # Where a wrapped archive keeps its bundle, apart from the user's own files.

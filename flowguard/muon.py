@@ -4,6 +4,7 @@ Each kernel moves along its orthogonalised momentum. Small networks learn severa
 """
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -17,8 +18,11 @@ PLAIN_SHARE = 0.2
 class Muon(torch.optim.Optimizer):
     """Kernels are kept at a fixed norm, so each must be followed by batch norm."""
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: float, precision: torch.autocast | None = None
+    ) -> None:
         super().__init__(parameters, {"lr": lr})
+        self.precision = precision or nullcontext()
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -29,7 +33,8 @@ class Muon(torch.optim.Optimizer):
                 update = weights.grad + MOMENTUM * momentum.mul_(MOMENTUM).add_(weights.grad)
                 if weights.ndim == 4:
                     weights.mul_(len(weights) ** 0.5 / weights.norm())
-                    update = orthogonalised(update.flatten(1)).view(weights.shape)
+                    with self.precision:
+                        update = orthogonalised(update.flatten(1)).view(weights.shape)
                 weights.sub_(update, alpha=group["lr"] * (1 if weights.ndim == 4 else PLAIN_SHARE))
 
 

@@ -1,5 +1,7 @@
 """A small network that tells legitimate pictures from the negatives that `fit` makes."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -8,8 +10,15 @@ from torch.nn import functional
 LAYERS = ((1, 1), (2, 2), (2, 1), (4, 2), (4, 1))
 
 
+def sight(pictures: Tensor, whitened: Tensor) -> Tensor:
+    """What a critic reads: pictures, and the same whitened by the flow."""
+    # Squashing lets faint texture count beside sharp edges.
+    x = torch.cat([pictures, functional.softsign(whitened)], dim=1)
+    return x.contiguous(memory_format=torch.channels_last)
+
+
 class Critic(nn.Module):
-    """Pictures, and the same whitened by the flow -> the log odds of a negative, shape (n,)."""
+    """A `sight` of n pictures -> the log odds of a negative, shape (n,)."""
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
@@ -21,9 +30,13 @@ class Critic(nn.Module):
             self.body.extend([layer, nn.BatchNorm2d(inputs), nn.ReLU(True)])
         self.head = nn.Linear(inputs, 1)
 
-    def forward(self, pictures: Tensor, whitened: Tensor) -> Tensor:
-        # Squashing lets faint texture count beside sharp edges.
-        x = torch.cat([pictures, functional.softsign(whitened)], dim=1)
-        features = self.body(x.contiguous(memory_format=torch.channels_last)).mean((2, 3))
-        logits: Tensor = self.head(features)
+    @classmethod
+    def of(cls, weights: dict[str, Tensor]) -> Self:
+        width, inputs = weights["body.0.weight"].shape[:2]
+        critic = cls(inputs // 2, width)
+        critic.load_state_dict(weights)
+        return critic
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.body(x).mean((2, 3)))
         return logits[:, 0].float()

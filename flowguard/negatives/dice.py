@@ -17,8 +17,8 @@ Option = TypeVar("Option")
 class Dice:
     """Draws have shape (count, channels, 1, 1), and so broadcast over pictures.
 
-    `genes`, each from 0 to 1, decide the picks in turn and centre the single draws. So the same
-    genes give pictures of the same style, and a style that fools the critic can be bred.
+    `genes`, each from 0 to 1, decide the picks in turn and centre the single draws. So a batch
+    has one style.
     """
 
     def __init__(self, count: int, generator: torch.Generator, genes: Iterable[float] = ()) -> None:

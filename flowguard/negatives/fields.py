@@ -20,6 +20,10 @@ def standardised(x: Tensor) -> Tensor:
     return x * (x.square().mean((2, 3), keepdim=True) + 1e-8).rsqrt()
 
 
+def blurred(x: Tensor) -> Tensor:
+    return functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+
+
 def power_law(dice: Dice, layers: int, size: tuple[int, ...], low: float, high: float) -> Tensor:
     """Gaussian noise whose amplitude falls as a power of frequency, sometimes streaked."""
     rows, columns = torch.fft.fftfreq(size[0])[:, None], torch.fft.rfftfreq(size[1])
@@ -72,6 +76,54 @@ def wedges(dice: Dice, grid: Tensor, layers: int) -> Tensor:
         if sides > 1
         else 4 * x
     )
+
+
+def blocks(dice: Dice, grid: Tensor, layers: int) -> Tensor:
+    """Boxes, trapezoids and discs that share one frame; some come in mirrored pairs."""
+    x, y = (grid - 0.1 * dice.normal(2, 1, 1)).chunk(2, dim=1)
+    y, reach = y + 0.15 * dice.normal(1, 1, 1) * x, _sizes(dice, layers, 0.8) + 0.03
+    x = torch.where(dice.chance(0.5, layers), x, x.abs())
+    x = (x - 0.4 * dice.normal(layers, 1, 1) * (1 - reach)) / reach
+    y = (y - 0.3 * dice.normal(layers, 1, 1)) / (reach * dice.scale(0.25, 1.2, layers))
+    x = x.abs() + y * (dice.normal(layers, 1, 1) * dice.scale(0.05, 0.8))
+    roundness = dice.uniform(-1, 1.5, layers).clamp(0, 1)
+    return 3 * (1 - x.maximum(y.abs()).lerp(torch.hypot(x, y), roundness))
+
+
+def strokes(dice: Dice, grid: Tensor, layers: int) -> Tensor:
+    """Positive along a thin arc."""
+    x, y = _turned(dice, grid, layers, dice.pick([0.35, 0.5, 0.7]))
+    y = y - dice.normal(layers, 1, 1) * dice.scale(0.1, 2) * x.square()
+    width = dice.scale(0.02, 0.15) * dice.scale(0.5, 2, layers)
+    return 2 * (1 - y.abs() / width - (x / _sizes(dice, layers, 1.2)).square())
+
+
+def limbs(dice: Dice, grid: Tensor, layers: int) -> Tensor:
+    """Positive inside a tapering rod, which starts on an earlier one."""
+    length = _sizes(dice, layers, 0.6) + 0.1
+    span = torch.polar(length, _angles(dice, layers))
+    start = torch.view_as_complex(0.2 * dice.normal(layers, 1, 1, 2)) - span / 2
+    along = dice.uniform(-0.3, 1.6, layers).clamp(0, 1)
+    for layer in range(1, layers):
+        parent = torch.arange(dice.count), dice.indices(layer) // dice.pick([1, 2])
+        start[:, layer] = start[parent] + along[:, layer] * span[parent]
+    x, y = grid[:, :1] - start.real, grid[:, 1:] - start.imag
+    t = ((x * span.real + y * span.imag) / length.square()).clamp_(0, 1)
+    girth = length * dice.scale(0.12, 0.6) * dice.scale(0.4, 1.3, layers)
+    girth = girth * (1 - dice.uniform(0, 0.7) * t)
+    return 3 * (1 - torch.hypot(x - t * span.real, y - t * span.imag) / girth)
+
+
+def lattices(dice: Dice, grid: Tensor, layers: int) -> Tensor:
+    """Boxes, with rows of windows in the layer above each."""
+    pairs = (layers + 1) // 2
+    x, y = _turned(dice, grid, pairs, 0.5)
+    side = (x * dice.scale(0.7, 2, pairs)).abs().maximum(y.abs())
+    box = 3 * (1 - side / _sizes(dice, pairs, 0.9))
+    rate = dice.scale(8, 35) * dice.scale(0.6, 1.6, pairs)
+    panes = (rate * x).sin().minimum((rate * dice.scale(0.3, 1.5, pairs) * y).sin())
+    windows = (box - 0.3).minimum(3 * (panes + dice.uniform(-0.3, 0.8)))
+    return torch.stack([box, windows], 2).flatten(1, 2)[:, :layers]
 
 
 def horizons(dice: Dice, grid: Tensor, layers: int) -> Tensor:
@@ -134,5 +186,5 @@ def _turned(dice: Dice, grid: Tensor, layers: int, spread: float) -> tuple[Tenso
 
 FIELDS: tuple[Callable[[Dice, Tensor, int], Tensor], ...] = (
     *(clouds, clouds, bodies, bodies, bodies, bodies, wedges, wedges),
-    *(waves, cells, cells, network),
+    *(waves, cells, cells, network, strokes, strokes, limbs, lattices),
 )

@@ -1,27 +1,36 @@
-"""Pictures as another photographer and camera would have taken them.
+"""Pictures as another photographer, camera and client would have sent them.
 
 A guard that learns from these judges whether a query is a photograph, more than whose it is.
 """
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from flowguard.flow.velocity import centred, to_bytes
 from flowguard.negatives.dice import Dice
-from flowguard.queries.copies import LEAST_SIDE
+from flowguard.negatives.fields import blurred
+from flowguard.queries.copies import LEAST_SIDE, honest_copies
 
 GROUP = 16
 ZOOMS = (0.5, 0.6, 0.7, 0.85, 1, 1.2, 1.5, 2)
 
 
-def reframed(pictures: Tensor, share: float, generator: torch.Generator) -> Tensor:
-    """Pictures in [-1, 1], a share of them zoomed, moved and graded."""
-    if max(pictures.shape[2:]) < LEAST_SIDE:
-        return pictures
-    parts = []
-    for part in pictures.split(GROUP):
+def varied(images: Tensor, reframed: float, copied: float, generator: torch.Generator) -> Tensor:
+    """uint8 images, with one share zoomed and graded, and another passed to `honest_copies`."""
+    if max(images.shape[2:]) < LEAST_SIDE:
+        return images
+    parts, rng = [], np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
+    for part in images.split(GROUP):
         dice = Dice(len(part), generator)
-        parts.append(_graded(dice, _zoomed(dice, part)) if dice.one_in(1 / share) else part)
+        framed = dice.one_in(1 / reframed)
+        made = to_bytes(_reframed(dice, centred(part))) if framed else part
+        # Compression would undo much of the reframing.
+        copy = dice.one_in((4 if framed else 1) / copied)
+        parts.append(honest_copies(made, rng) if copy else made)
     return torch.cat(parts)
 
 
@@ -35,13 +44,25 @@ def turned(pictures: Tensor, generator: torch.Generator) -> Tensor:
     return torch.where(dice.chance(0.1), pictures.roll(dice.pick([1, 2]), 1), pictures)
 
 
+def _reframed(dice: Dice, x: Tensor) -> Tensor:
+    zoom = dice.pick([_closer, _closer, _closer, _zoomed, _zoomed, None])
+    x = zoom(dice, x) if zoom else x
+    x = x if dice.one_in(5) else _sharp_in_colour(dice, x)
+    x = x.lerp(x.mean(1, keepdim=True), dice.uniform(-1.5, 0.3))
+    curve = dice.scale(0.7, 1.8) * dice.scale(0.5, 2, x.shape[1]) ** dice.uniform(0, 1)
+    light = ((x + 1) / 2).clamp(1e-4, 1).pow(curve)
+    if dice.one_in(2):
+        lamp = dice.scale(0.3, 1, x.shape[1]) ** dice.uniform(0, 1.5)
+        light = light * lamp / lamp.amax(1, keepdim=True) * dice.uniform(0.6, 1.3)
+    return 2 * light - 1
+
+
 def _zoomed(dice: Dice, x: Tensor) -> Tensor:
     """Sharpened as much as enlarging has blurred it, and mirrored where it ends."""
     zoom, size = dice.pick(ZOOMS), x.shape[2:]
     scaled = [max(2, round(zoom * side)) for side in size]
     x = functional.interpolate(x, scaled, mode="bicubic", antialias=True)
-    blurred = functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
-    x = x.lerp(blurred, dice.uniform(-0.7 * zoom**2, 0))
+    x = x.lerp(blurred(x), dice.uniform(-0.7 * zoom**2, 0))
     for axis, side, own in zip((2, 3), size, scaled, strict=True):
         start = dice.pick(range(min(0, own - side) - side // 8, max(0, own - side) + side // 8 + 1))
         places = torch.arange(start, start + side).abs()
@@ -49,7 +70,22 @@ def _zoomed(dice: Dice, x: Tensor) -> Tensor:
     return x
 
 
-def _graded(dice: Dice, x: Tensor) -> Tensor:
-    x = x.lerp(x.mean(1, keepdim=True), dice.uniform(-1, 0.3))
-    curve = dice.scale(0.7, 1.8) * dice.scale(0.5, 2, x.shape[1]) ** dice.uniform(0, 1)
-    return 2 * ((x + 1) / 2).clamp(1e-4, 1).pow(curve) - 1
+def _closer(dice: Dice, x: Tensor) -> Tensor:
+    """A part of the picture, often far from its subject and askew."""
+    zoom, angle = dice.scale(1.1, 2.6), dice.uniform(-math.pi, math.pi) * dice.chance(0.5)
+    place = dice.uniform(-1, 1, 2)
+    across, down = (place.sign() * place.abs().sqrt() * (zoom - 1)).chunk(2, dim=1)
+    rows = [angle.cos(), -angle.sin(), across, angle.sin(), angle.cos(), down]
+    grid = functional.affine_grid((torch.cat(rows, 1) / zoom).view(-1, 2, 3), [*x.shape], False)
+    x = functional.grid_sample(x, grid, "bicubic", "reflection", False)
+    return x.lerp(blurred(x), dice.uniform(-0.7, 0) * zoom**2)
+
+
+def _sharp_in_colour(dice: Dice, x: Tensor) -> Tensor:
+    """Colour made to follow the edges of brightness, as it does before JPEG halves its detail."""
+    grey = x.mean(1, keepdim=True)
+    tint, near = x - grey, blurred(grey)
+    spread = blurred(grey.square()) - near.square() + dice.scale(1e-3, 1e-2)
+    slope = blurred((blurred(tint * grey) - blurred(tint) * near) / spread)
+    edges = slope * (grey - near) * dice.uniform(0.5, 1.5)
+    return x + edges + (tint - blurred(tint)) * dice.uniform(0, 0.5)

@@ -4,36 +4,32 @@ They borrow real colours and spectra, so that a critic has to learn structure to
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flowguard.negatives.collage import collage
 from flowguard.negatives.colours import palette_of, some_of
 from flowguard.negatives.dice import Dice
-from flowguard.negatives.fields import power_law, standardised
+from flowguard.negatives.fields import blurred, power_law, standardised
+from flowguard.negatives.scenes import built, collage, inlaid, solids
 
 GROUP, GENES = 16, 160
-NEW_SHARE, MUTATION = 0.5, 0.06
+
+Recipe = Callable[[Dice, Tensor], Tensor]
 
 
-def bred(styles: Tensor, fitness: Tensor, generator: torch.Generator) -> Tensor:
-    """The next styles, shape (n, GENES): altered copies of the fittest, and some new ones."""
-    parents = styles[fitness.multinomial(len(styles), True, generator=generator)]
-    fresh, draws = torch.rand(2, *styles.shape, generator=generator)
-    newcomers = torch.arange(len(styles))[:, None] < NEW_SHARE * len(styles)
-    return torch.where(newcomers | (draws < MUTATION), fresh, parents)
-
-
-def negative_pictures(real: Tensor, styles: Tensor, generator: torch.Generator) -> Tensor:
-    """GROUP negatives in each style, from as many real pictures; all in [-1, 1]."""
+def negative_pictures(
+    real: Tensor, shares: dict[Recipe, int], generator: torch.Generator
+) -> Tensor:
+    """A negative for each real picture, GROUP in each style; all in [-1, 1]."""
     made = []
-    for part, genes in zip(real.split(GROUP), styles.tolist(), strict=True):
-        dice = Dice(len(part), generator, genes)
-        recipe = dice.pick([*[collage] * 20, *[convolved] * 3, scrambled, overlaid])
+    for part in real.split(GROUP):
+        dice = Dice(len(part), generator, torch.rand(GENES, generator=generator).tolist())
+        recipe = dice.pick([each for each, share in shares.items() for _ in range(share)])
         pictures = recipe(dice, part)
-        made.append(pictures if recipe is overlaid else finished(dice, pictures, part))
+        made.append(pictures if recipe in (overlaid, garish) else finished(dice, pictures, part))
     return torch.cat(made).clamp(-1, 1)
 
 
@@ -55,6 +51,21 @@ def convolved(dice: Dice, real: Tensor) -> Tensor:
     return _recoloured(dice, x, real)
 
 
+def garish(dice: Dice, real: Tensor) -> Tensor:
+    """Noise of any grain, contrast and colour, with no care to pass for a photograph."""
+    x = (
+        standardised(convolved(dice, real))
+        if not dice.one_in(3)
+        else power_law(dice, real.shape[1], real.shape[2:], 0, 3)
+    )
+    x = x + dice.uniform(0, 1) * x.abs() * dice.normal(real.shape[1], 1, 1).tanh()
+    for _ in range(dice.pick([0, 0, 1, 2])):
+        x = blurred(x)
+    contrast = torch.where(dice.chance(0.25), dice.scale(0.02, 0.4), dice.scale(0.4, 2.5))
+    x = (x * contrast + dice.scale(0.03, 0.6) * dice.normal(real.shape[1], 1, 1)).tanh()
+    return torch.where(dice.chance(0.3), x.mean(1, keepdim=True), x)
+
+
 def scrambled(dice: Dice, real: Tensor) -> Tensor:
     """A real picture's spectrum with random phases."""
     phases = torch.fft.rfft2(dice.normal(1, *real.shape[2:])).sgn()
@@ -74,12 +85,10 @@ def finished(dice: Dice, x: Tensor, real: Tensor) -> Tensor:
     grain = power_law(dice, x.shape[1], x.shape[2:], 0, 1.8)
     grain = grain[:, :1].lerp(grain, dice.scale(0.05, 0.7))
     x = x + grain * dice.scale(0.004, 0.08) * dice.chance(0.6)
-    blurred = functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
-    x = x.lerp(blurred, dice.uniform(-0.5, 0.9) * dice.chance(0.4))
+    x = x.lerp(blurred(x), dice.uniform(-0.5, 0.9) * dice.chance(0.4))
     # Most photographs have been stored with their colour at half resolution.
     tint = x - x.mean(1, keepdim=True)
-    smeared = functional.avg_pool2d(tint, 3, 1, 1, count_include_pad=False)
-    x = x + (smeared - tint) * dice.chance(0.5)
+    x = x + (blurred(tint) - tint) * dice.chance(0.5)
     if dice.one_in(5):
         x = _with_spectrum_of(real, x)
     if not dice.one_in(3):
@@ -111,3 +120,15 @@ def _with_spectrum_of(real: Tensor, x: Tensor) -> Tensor:
     shaped = (own * (gain @ rings.T)).unflatten(2, radius.shape)
     filtered: Tensor = torch.fft.irfft2(shaped, x.shape[2:])
     return filtered
+
+
+LIFELIKE: dict[Recipe, int] = {
+    collage: 18,
+    inlaid: 6,
+    built: 3,
+    solids: 3,
+    convolved: 4,
+    scrambled: 1,
+    overlaid: 1,
+}
+CRUDE: dict[Recipe, int] = {garish: 8, convolved: 1, overlaid: 1}
