@@ -97,11 +97,15 @@ def _start(archive: Archive, site: Site, deadline: float) -> None:
     new, log = api.version(model, version) is None, site.workdir and site.workdir.server_log
     logged = log.stat().st_size if log else 0
 
-    def fault(reason: str) -> FlowGuardError:
+    def causes() -> list[str]:
         text = log.read_bytes()[logged:].decode(errors="replace") if log else ""
         # TorchServe covers a failed import with a search for a stock handler of that name.
-        own = [cause for cause in WORKER_ERROR.findall(text) if "ts.torch_handler" not in cause]
-        detail = f" ({own[0]})" if own else ""
+        return [cause for cause in WORKER_ERROR.findall(text) if "ts.torch_handler" not in cause]
+
+    def fault(reason: str) -> FlowGuardError:
+        # A dead worker's last words can reach the log a moment after its death shows.
+        wait_until(lambda: not log or bool(causes()), time.monotonic() + 3)
+        detail = f" ({own[0]})" if (own := causes()) else ""
         return FlowGuardError(f"{archive.path} {reason}{detail}. See {log or 'its model log'}.")
 
     pids: dict[object, int] = {}
