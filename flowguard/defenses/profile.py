@@ -27,6 +27,7 @@ REFRAMED = 0.2
 # Brightness gets one Gaussian: more components let more synthetic texture through.
 MOST_COMPONENTS = {"whole": 24, "brightness": 1}
 CRITIC_STEPS, CRITIC_STEPS_A_TILE, SENTRY_STEPS = 36_000, 2, 6000
+LEAST_SENTRY_STEPS = 1000
 # The quantiles of honest copies at which each signal is 0 and 1. Given all of the rate, the critic
 # would flag too many JPEGs. The sentry rises steeply, so that what it knows is flagged at any rate.
 LANDMARKS = {
@@ -54,13 +55,16 @@ class Profile(Defense):
             signals.views(signals.flow.spectrum(kind.points(batch)))
             for batch in copies(queries, MIXTURE_ROWS)
         ]
-        # The sentry knows grey pictures, and flags fewer photographs than the brightness does.
-        for name in ["whole"] if settings.has_critic else MOST_COMPONENTS:
+        usual = min(CRITIC_STEPS, CRITIC_STEPS_A_TILE * kind.tiling.count * len(queries))
+        steps = settings.critic_steps or material.steps or usual
+        # A trained sentry knows grey pictures, and flags fewer photographs than brightness does.
+        guarded = settings.has_critic and steps >= LEAST_SENTRY_STEPS
+        for name in ["whole"] if guarded else MOST_COMPONENTS:
             rows = torch.cat([view[name] for view in views])
             mixture = fit_mixture(rows, len(queries), MOST_COMPONENTS[name], run.seed)
             tensors |= prefixed(name, mixture)
         if settings.has_critic:
-            tensors |= _critics(material, signals, queries)
+            tensors |= _critics(material, signals, queries, steps)
         raw = list(map(Signals(kind, settings, tensors).raw, copies(spare, MIXTURE_ROWS // 4)))
         for name in raw[0]:
             values = torch.cat([each[name] for each in raw])
@@ -75,14 +79,14 @@ class Profile(Defense):
         return self.scorer(batch.queries)
 
 
-def _critics(material: Material, signals: Signals, queries: Tensor) -> dict[str, Tensor]:
+def _critics(
+    material: Material, signals: Signals, queries: Tensor, steps: int
+) -> dict[str, Tensor]:
     from flowguard.defenses.critic_training import train_critic
     from flowguard.negatives.pictures import CRUDE, LIFELIKE
     from flowguard.negatives.stock import Lesson
 
     tiling, settings = signals.kind.tiling, signals.settings
-    usual = min(CRITIC_STEPS, CRITIC_STEPS_A_TILE * tiling.count * len(queries))
-    steps = settings.critic_steps or material.steps or usual
     # Fifty tiles must cost less than the model that they guard.
     width = math.ceil(signals.kind.width / (2 if tiling.cuts else 1))
     train = partial(
